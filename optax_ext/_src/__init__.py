@@ -1,0 +1,1 @@
+"""Private implementation. The public names are in `optax_ext` and `optax_ext.io`."""

@@ -1,0 +1,90 @@
+"""The dense interpreter: a `Rule` as a `GradientTransformation` on any pytree."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.leafwise import cast_floats, map_leaves, widest_real_dtype
+from optax_ext._src.core.numerics import accumulator_dtype
+from optax_ext._src.core.rule import Clock, Rule, Slots, carrying
+from optax_ext._src.core.types import PyTree
+
+
+class RuleState(NamedTuple):
+    clock: Clock
+    slots: Slots | None  # The rule's slots, each a tree like the parameters; None without memory.
+
+
+def dense(
+    method: str, rule: Rule, finish: Callable[[Array, Clock], Array] | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """The transformation whose update is `next_params - params`, so that zeros are exact.
+
+    `finish(weight, clock)` maps each leaf after the rule. It need not be elementwise or lazy, so
+    with it the transformation carries no rule.
+    """
+    layout = jax.tree.structure(rule.layout if rule.has_memory else None)
+
+    def init(params: PyTree) -> RuleState:
+        checks.parameters(method, params, allow_complex=False)
+        _check_scalar_settings(method, rule)
+        clock = Clock.start(widest_real_dtype(params))
+        return RuleState(clock, _initial_slots(rule, params) if rule.has_memory else None)
+
+    def update(
+        updates: PyTree, state: RuleState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, RuleState]:
+        if params is None:
+            raise ValueError(
+                f"{method} needs the current parameters: call update(grads, state, params)."
+            )
+        clock = state.clock
+        if not rule.has_memory:  # The slots start anew from `params`, so their time does too.
+            clock = clock._replace(elapsed=jax.tree.map(jnp.zeros_like, clock.elapsed))
+        next_clock = cast_floats(rule, clock.elapsed.high.dtype).tick(clock)
+        stored = layout.flatten_up_to(state.slots)
+
+        def formula(
+            grad: Array, weight: Array, *leaves: Array, rule: Rule, now: Clock, then: Clock
+        ) -> tuple[Array, ...]:
+            slots = layout.unflatten(leaves) if rule.has_memory else rule.init(weight)
+            slots = rule.write(slots, weight, grad, now)
+            target = rule.read(slots, then)
+            if finish is not None:
+                target = finish(target, now)
+            return (target - weight, weight, *(jax.tree.leaves(slots) if rule.has_memory else ()))
+
+        steps, _, *stored = map_leaves(
+            formula, updates, params, params, *stored, rule=rule, now=clock, then=next_clock
+        )
+        return steps, RuleState(next_clock, layout.unflatten(stored))
+
+    if finish is not None:
+        return optax.GradientTransformationExtraArgs(init, update)
+    return carrying(rule, init, update)
+
+
+def _initial_slots(rule: Rule, params: PyTree) -> Slots:
+    def init(leaf: Any) -> Slots:
+        dtype = accumulator_dtype(leaf)
+        # Copies, since buffers shared with the parameters or each other could not be donated.
+        return jax.tree.map(jnp.copy, cast_floats(rule, dtype).init(jnp.asarray(leaf, dtype)))
+
+    # Slots outermost, as `optax.tree.map_params` expects.
+    structure, layout = jax.tree.structure(params), jax.tree.structure(rule.layout)
+    return jax.tree.transpose(structure, layout, jax.tree.map(init, params))
+
+
+def _check_scalar_settings(method: str, rule: Rule) -> None:
+    for name, value in rule.settings().items():
+        if np.ndim(value):
+            raise ValueError(
+                f"{method} got {name} of shape {np.shape(value)}, and needs a scalar here. Sweep "
+                "settings with jax.vmap, or with ox.linear_learner(..., num_models=...)."
+            )

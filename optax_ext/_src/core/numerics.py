@@ -1,0 +1,47 @@
+"""Elementwise arithmetic whose value and derivative stay finite at zero."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_ext._src.core.types import Scalar
+
+
+def accumulator_dtype(value: Any) -> jnp.dtype:
+    """The dtype of `value`, widened to at least 32 bits."""
+    dtype = jnp.result_type(value)
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
+def abs_sq(x: Array) -> Array:
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
+
+
+# These guard the operand as well as the result: reverse mode multiplies the unused branch's
+# infinite slope by zero, which is NaN. They test for equality, so a NaN operand stays NaN.
+
+
+def safe_sqrt(x: Array) -> Array:
+    """√x, with slope 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def safe_rsqrt(x: Array) -> Array:
+    """1/√x, or 0 at 0."""
+    return jnp.where(x == 0, 0, lax.rsqrt(jnp.where(x == 0, 1, x)))
+
+
+def safe_divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or 0 where the denominator is 0."""
+    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
+
+
+def within(x: Array, radius: Scalar) -> Array:
+    """Where |x| ≤ radius. A radius of 0 holds nothing, so that no penalty is the identity."""
+    return (jnp.abs(x) <= radius) & (radius > 0)
+
+
+def soft_threshold(x: Array, amount: Scalar) -> Array:
+    """sign(x)·max(|x| − amount, 0)."""
+    return jnp.where(within(x, amount), 0, x - jnp.sign(x) * amount)
