@@ -1,0 +1,16 @@
+"""Exponential moving averages."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from optax_ext._src.core.types import Scalar
+
+
+def moving_average(average: Array, value: Array, decay: Scalar) -> Array:
+    return (1 - decay) * value + decay * average
+
+
+def total_weight(decay: Scalar, count: Array) -> Array:
+    """1 − decayᵗ. Dividing by it removes the bias of an average that started at zero."""
+    decay = jnp.asarray(decay)
+    return 1 - decay ** count.astype(decay.dtype)
