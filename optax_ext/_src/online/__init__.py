@@ -1,0 +1,1 @@
+"""Online L1 methods, each written once as a `Rule`."""

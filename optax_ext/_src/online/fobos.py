@@ -1,0 +1,85 @@
+"""Forward-backward splitting."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.compensated import Sum
+from optax_ext._src.core.dense import dense
+from optax_ext._src.core.rule import Clock, rule_class
+from optax_ext._src.core.types import Scalar, ScalarOrSchedule
+from optax_ext._src.online.shrinking import ShrinkingRule, soft_threshold_sum
+
+
+def _over(value: Array, x: Array, series: Array) -> Array:
+    """`value / x`, or its three-term `series` near 0, where the quotient has no usable slope."""
+    near_zero = jnp.abs(x) < float(jnp.finfo(x.dtype).eps) ** (1 / 3)
+    return jnp.where(near_zero, series, value / jnp.where(near_zero, 1, x))
+
+
+@rule_class
+class Fobos(ShrinkingRule):
+    """Its clock is Σ log(1 + η l2) / l2, which is Σ η where l2 = 0."""
+
+    l1: Scalar
+    l2: Scalar
+
+    penalties = ("l1", "l2")
+
+    def tick(self, clock: Clock) -> Clock:
+        step_size = clock.step_size(self.learning_rate)
+        x = step_size * self.l2
+        return clock.advanced(step_size * _over(jnp.log1p(x), x, 1 - x / 2 + x * x / 3))
+
+    def shrink(self, weight: Sum, owed: Array) -> Sum:
+        """soft(w e^(−x), l1 (1 − e^(−x)) / l2), with x = l2·owed."""
+        x = self.l2 * owed
+        lost = -jnp.expm1(-x)
+        # Subtracting keeps a decay that is below the weight's last bit; scaling keeps a remnant.
+        decayed = weight.plus(-lost * weight.high).unless(x > 0.5, weight.high * jnp.exp(-x))
+        return soft_threshold_sum(decayed, self.l1 * owed * _over(lost, x, 1 - x / 2 + x * x / 6))
+
+
+def fobos(
+    learning_rate: ScalarOrSchedule,
+    *,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    prox: Callable[[Array, Array], Array] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """A gradient step, then the proximal step of a penalty.
+
+    With `v = w − η g`, it sets `w = soft(v, η l1) / (1 + η l2)`, or `w = prox(v, η)`. Put it last
+    in a chain, and pass `params` to `update`.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        l1: The penalty `l1·|w|` of one step.
+        l2: The penalty `l2·w²/2` of one step.
+        prox: Another penalty's proximal operator, called on each leaf in place of `l1` and `l2`.
+            It cannot be applied lazily, so `linear_learner` refuses it.
+
+    Example:
+        >>> optimizer, params = ox.fobos(0.5, l1=1.0), jnp.array([0.25, 2.0])
+        >>> updates, _ = optimizer.update(jnp.zeros(2), optimizer.init(params), params)
+        >>> optax.apply_updates(params, updates).tolist()
+        [0.0, 1.5]
+
+    Reference:
+        Duchi and Singer, Efficient Online and Batch Learning Using Forward Backward Splitting,
+        2009.
+    """
+    rule = Fobos(
+        checks.rate(learning_rate), checks.nonnegative("l1", l1), checks.nonnegative("l2", l2)
+    )
+    if prox is None:
+        return dense("fobos", rule)
+    if not callable(prox):
+        raise TypeError(f"prox must be a function (v, step_size) -> w, got {prox!r}.")
+    if any(not checks.is_traced(penalty) and np.any(penalty) for penalty in (rule.l1, rule.l2)):
+        raise ValueError("fobos takes prox or l1 and l2, not both: put the whole penalty in prox.")
+    return dense("fobos", rule, lambda v, clock: prox(v, clock.step_size(rule.learning_rate)))

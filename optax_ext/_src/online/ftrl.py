@@ -1,0 +1,102 @@
+"""FTRL-Proximal."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.compensated import Sum
+from optax_ext._src.core.dense import dense
+from optax_ext._src.core.numerics import safe_divide, safe_sqrt, soft_threshold
+from optax_ext._src.core.rule import ARRAY, SUM, Clock, Rule, rule_class
+from optax_ext._src.core.types import Scalar
+
+
+class FtrlSlots(NamedTuple):
+    linear: Sum  # z.
+    grad_sq: Array  # n.
+    # The rounding error of n. While n is 0 there is none, and this holds the starting weight:
+    # four slots are one 16-byte load.
+    spare: Array
+
+
+@rule_class
+class Ftrl(Rule):
+    learning_rate: Scalar
+    beta: Scalar
+    l1: Scalar
+    l2: Scalar
+    warm_start: bool = dataclasses.field(metadata={"static": True})
+
+    layout = FtrlSlots(SUM, ARRAY, ARRAY)
+    penalties = ("l1", "l2")
+
+    def init(self, weight: Array) -> FtrlSlots:
+        """Centres the first proximal term on `weight`. A warm start cancels the penalties too."""
+        linear = -self.beta / self.learning_rate * weight
+        if self.warm_start:
+            linear -= self.l2 * weight + self.l1 * jnp.sign(weight)
+        return FtrlSlots(Sum.of(linear), jnp.zeros_like(weight), weight)
+
+    def write(self, slots: FtrlSlots, weight: Array, grad: Array, clock: Clock) -> FtrlSlots:
+        """Adds one gradient, and a proximal term centred on the weight that produced it."""
+        error = jnp.where(slots.grad_sq == 0, 0, slots.spare)
+        grad_sq, error = Sum(slots.grad_sq, error).plus(grad * grad)
+        # 1/η_t − 1/η_{t−1}, written so that a small gradient is not lost to cancellation.
+        roots = safe_sqrt(grad_sq) + safe_sqrt(slots.grad_sq)
+        sigma = safe_divide(grad * grad, roots) / self.learning_rate
+        linear = slots.linear.plus(grad - sigma * weight)
+        return FtrlSlots(linear, grad_sq, jnp.where(grad_sq == 0, slots.spare, error))
+
+    def read(self, slots: FtrlSlots, clock: Clock) -> Array:
+        curvature = (self.beta + safe_sqrt(slots.grad_sq)) / self.learning_rate + self.l2
+        weight = safe_divide(soft_threshold(-slots.linear.high, self.l1), curvature)
+        at_start = slots.grad_sq == 0 if self.warm_start else curvature == 0
+        return jnp.where(at_start, slots.spare, weight)
+
+    def warm(self) -> Self:
+        return self.replace(warm_start=True)
+
+
+def ftrl(
+    learning_rate: Scalar,
+    *,
+    beta: Scalar = 1.0,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    warm_start: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """FTRL-Proximal: a step size for each coordinate, and L1 on the whole stream's gradient.
+
+    With `α = learning_rate` and `σ = (√(n + g²) − √n) / α`, a step is `z += g − σ w`, `n += g²`,
+    `w = −soft(z, l1) / ((beta + √n) / α + l2)`. Put it last in a chain, and pass `params` to
+    `update`.
+
+    Args:
+        learning_rate: α, a number. The method has its own decay, so a schedule is refused.
+        beta: Damps a coordinate's first steps.
+        l1: The penalty `l1·|w|` of the whole stream, not of one step as in the other L1 methods.
+        l2: The penalty `l2·w²/2` of the whole stream. Keras's `Ftrl` doubles it.
+        warm_start: Takes the initial parameters as already trained under these penalties, so a
+            zero gradient keeps them. Leave it off for a random start, where it would cancel L1.
+
+    Example:
+        >>> optimizer, params = ox.ftrl(1.0, l1=1.0), jnp.zeros(2)
+        >>> updates, _ = optimizer.update(jnp.array([0.5, 3.0]), optimizer.init(params), params)
+        >>> optax.apply_updates(params, updates).tolist()
+        [0.0, -0.5]
+
+    Reference:
+        McMahan et al., Ad Click Prediction: a View from the Trenches, 2013.
+    """
+    rule = Ftrl(
+        checks.constant_rate("ftrl", learning_rate),
+        checks.nonnegative("beta", beta),
+        checks.nonnegative("l1", l1),
+        checks.nonnegative("l2", l2),
+        bool(warm_start),
+    )
+    return dense("ftrl", rule)

@@ -1,0 +1,82 @@
+"""Regularised dual averaging."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.compensated import Sum
+from optax_ext._src.core.dense import dense
+from optax_ext._src.core.numerics import soft_threshold
+from optax_ext._src.core.rule import ARRAY, SUM, Clock, Rule, rule_class
+from optax_ext._src.core.types import Scalar
+
+
+class RdaSlots(NamedTuple):
+    grad_sum: Sum  # Σ g.
+    start: Array  # w₀, the centre of the quadratic term.
+
+
+@rule_class
+class Rda(Rule):
+    """Its clock counts steps."""
+
+    learning_rate: Scalar
+    l1: Scalar
+    l2: Scalar
+    rho: Scalar
+
+    layout = RdaSlots(SUM, ARRAY)
+    penalties = ("l1", "l2", "rho")
+
+    def init(self, weight: Array) -> RdaSlots:
+        return RdaSlots(Sum.of(jnp.zeros_like(weight)), weight)
+
+    def write(self, slots: RdaSlots, weight: Array, grad: Array, clock: Clock) -> RdaSlots:
+        return RdaSlots(slots.grad_sum.plus(grad), slots.start)
+
+    def tick(self, clock: Clock) -> Clock:
+        return clock.advanced(jnp.ones_like(clock.elapsed.high))
+
+    def read(self, slots: RdaSlots, clock: Clock) -> Array:
+        steps = jnp.maximum(clock.elapsed.high, 1)
+        c = 1 / (self.learning_rate * jnp.sqrt(steps))
+        pull = c * slots.start - slots.grad_sum.high / steps
+        weight = soft_threshold(pull, self.l1 + self.rho * c) / (self.l2 + c)
+        return jnp.where(clock.elapsed.high == 0, slots.start, weight)
+
+
+def rda(
+    learning_rate: Scalar, *, l1: Scalar = 0.0, l2: Scalar = 0.0, rho: Scalar = 0.0
+) -> optax.GradientTransformationExtraArgs:
+    """Regularised dual averaging: a weight is zero while its mean gradient is below `l1`.
+
+    With `ḡ` the mean of all `t` gradients and `c = 1 / (learning_rate·√t)`, it sets
+    `w = soft(c w₀ − ḡ, l1 + rho·c) / (l2 + c)`. Put it last in a chain, and pass `params` to
+    `update`.
+
+    Args:
+        learning_rate: A number. The method has its own decay, so a schedule is refused.
+        l1: The penalty `l1·|w|` of one step.
+        l2: The penalty `l2·w²/2` of one step.
+        rho: Extra L1 that fades as 1/√t, for sparsity early in the stream.
+
+    Example:
+        >>> optimizer, params = ox.rda(1.0, l1=0.5), jnp.zeros(2)
+        >>> updates, _ = optimizer.update(jnp.array([0.25, 2.0]), optimizer.init(params), params)
+        >>> optax.apply_updates(params, updates).tolist()
+        [0.0, -1.5]
+
+    Reference:
+        Xiao, Dual Averaging Methods for Regularized Stochastic Learning and Online Optimization,
+        2010.
+    """
+    rule = Rda(
+        checks.constant_rate("rda", learning_rate),
+        checks.nonnegative("l1", l1),
+        checks.nonnegative("l2", l2),
+        checks.nonnegative("rho", rho),
+    )
+    return dense("rda", rule)
