@@ -1,0 +1,244 @@
+"""A linear model that learns from sparse rows."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.leafwise import cast_floats
+from optax_ext._src.core.rule import Clock, Rule
+from optax_ext._src.core.status import Status
+from optax_ext._src.sparse import blocks, loop, losses, screening
+from optax_ext._src.sparse.rows import SparseRows
+from optax_ext._src.sparse.state import LearnerState, packed
+
+_MOST_BATCH = 2**20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearLearner:
+    """The functions that `linear_learner` returns. It holds settings only, and no weights."""
+
+    num_features: int
+    intercept: bool
+    batch_size: int
+    num_models: int | None
+    dtype: np.dtype
+    _rule: Rule = dataclasses.field(repr=False)
+    _loss: losses.Loss = dataclasses.field(repr=False)
+
+    def init(self, coef: Any = None, intercept: Any = None) -> LearnerState:
+        """A state that starts from exactly these weights, or from zeros.
+
+        Args:
+            coef: Of shape `(num_features,)`, or `(num_features, num_models)`.
+            intercept: A scalar, or of shape `(num_models,)`.
+        """
+        coef = self._start("coef", coef, (self.num_features,))
+        intercept = self._start("intercept", intercept, ())
+        if not self.intercept:
+            if not checks.is_traced(intercept) and np.any(intercept):
+                raise ValueError("intercept is not zero, but the learner has intercept=False.")
+            intercept = None
+        return _initial_state(self._table_shape, self._rule, coef, intercept)
+
+    def learn(
+        self, state: LearnerState, rows: SparseRows, *, donate: bool = False
+    ) -> tuple[LearnerState, Array]:
+        """Predicts each row, then learns from it. Returns the new state and those margins.
+
+        Concrete rows are checked first, and a bad one raises `ValueError` before anything is
+        learnt. What shows only in the loop (a step that is not finite, or a bad row inside a trace)
+        skips that row: its margin is NaN, and `state.status` and `state.first_bad_row` record it.
+
+        Args:
+            state: From `init` or an earlier `learn`.
+            rows: Labelled rows. Chunks cut at multiples of `batch_size` give the same model as the
+                whole, bit for bit.
+            donate: Reuses the table instead of copying it. `state` is unusable afterwards.
+        """
+        self._check_state(state)
+        rows = self._checked_rows(rows)
+        if rows.y is None:
+            raise ValueError("learn needs labels: pass y when you build the SparseRows.")
+        if not checks.is_traced(rows):
+            screening.check_labels(rows, self._loss, self.dtype)
+        planner = self._planner(self.batch_size)
+        if not donate and not checks.is_traced(state, rows, self._rule):
+            state = _copied(state)  # Under `jit` this is a tracer, even of a concrete state.
+        if checks.is_traced(state, rows, self._rule):
+            longest_step = min(rows._longest * self.batch_size, len(rows._indices))
+            plan = planner.plan(int(planner.level(np.array(longest_step))))
+            return loop.learn_traced(self._loss, plan, self._rule, state, rows)
+        margins = []
+        for plan, block, size in blocks.cut(rows, planner, self.dtype):
+            state, found = loop.learn_block(self._loss, plan, self._rule, state, block)
+            margins.append((found, size))
+        return state, self._joined(margins)
+
+    def predict(self, state: LearnerState, rows: SparseRows) -> Array:
+        """The margins `x·coef + intercept`. Inside a trace, a bad row's margin is NaN."""
+        self._check_state(state)
+        rows = self._checked_rows(rows)
+        if checks.is_traced(state, rows, self._rule):
+            return loop.predict_block(self._rule, state, blocks.whole(rows, self.dtype))
+        unlabelled = dataclasses.replace(rows, y=None, weights=None)
+        cuts = blocks.cut(unlabelled, self._planner(1), self.dtype)
+        return self._joined(
+            [(loop.predict_block(self._rule, state, block), size) for _, block, size in cuts]
+        )
+
+    def params(self, state: LearnerState) -> tuple[Array, Array]:
+        """`(coef, intercept)`, with every weight caught up. Without an intercept, that is 0."""
+        self._check_state(state)
+        return loop.read_params(self._rule, state)
+
+    @property
+    def _models(self) -> tuple[int, ...]:
+        return () if self.num_models is None else (self.num_models,)
+
+    @property
+    def _table_shape(self) -> tuple[int, ...]:
+        return (self.num_features, len(jax.tree.leaves(self._rule.layout)), *self._models)
+
+    def _planner(self, batch_size: int) -> blocks.Planner:
+        bytes_per_feature = int(np.prod(self._table_shape[1:])) * self.dtype.itemsize
+        return blocks.Planner(batch_size, self.dtype.itemsize, bytes_per_feature)
+
+    def _start(self, name: str, given: Any, shape: tuple[int, ...]) -> Any:
+        """Starting weights that broadcast to `shape` and the models' axis."""
+        if given is None:
+            return np.zeros((), self.dtype)
+        with np.errstate(over="ignore"):
+            array = (jnp if checks.is_traced(given) else np).asarray(given, self.dtype)
+        shapes = dict.fromkeys([shape, shape + self._models])
+        if array.shape not in shapes:
+            needed = " or ".join(map(str, shapes))
+            raise ValueError(f"{name} must have shape {needed}, got {array.shape}.")
+        if not checks.is_traced(array) and not np.isfinite(array).all():
+            raise ValueError(f"{name} must be finite in {self.dtype}.")
+        return array[..., None] if self._models and array.shape == shape else array
+
+    def _check_state(self, state: LearnerState) -> None:
+        if not isinstance(state, LearnerState):
+            raise TypeError(f"state must come from learner.init(), got {type(state).__name__}.")
+        found = (state.table.shape, state.table.dtype, state.intercept is not None)
+        needed = (self._table_shape, self.dtype, self.intercept)
+        if found != needed:
+            described = "a table of shape {} and dtype {}, with intercept={}".format
+            raise ValueError(
+                f"state is another learner's: it has {described(*found)}, where this learner has "
+                f"{described(*needed)}."
+            )
+
+    def _checked_rows(self, rows: SparseRows) -> SparseRows:
+        if not isinstance(rows, SparseRows):
+            raise TypeError(
+                f"rows must be SparseRows, got {type(rows).__name__}: build them with "
+                "ox.SparseRows.from_indices or ox.SparseRows.from_scipy."
+            )
+        if not checks.is_traced(rows):
+            rows = jax.tree.map(np.asarray, rows)
+            screening.check_features(rows, self.num_features, self.dtype)
+        return rows
+
+    def _joined(self, margins: list[tuple[Array, int]]) -> Array:
+        empty = np.zeros((0, *self._models), self.dtype)
+        if checks.is_traced(margins):  # From a tracer that a schedule or a loss closes over.
+            return jnp.concatenate([empty, *(found[:size] for found, size in margins)])
+        # On the host, since JAX would compile a concatenation for each new length.
+        parts = (np.asarray(found)[:size] for found, size in margins)
+        return jax.device_put(np.concatenate([empty, *parts]))
+
+
+@jax.jit
+def _copied(state: LearnerState) -> LearnerState:
+    return jax.tree.map(jnp.copy, state)
+
+
+@loop.compiled(static_argnums=0)
+def _initial_state(
+    table_shape: tuple[int, ...], rule: Rule, coef: Array, intercept: Array | None
+) -> LearnerState:
+    num_features, _, *models = table_shape
+    if intercept is not None:
+        intercept = packed(rule.unpenalised().init(jnp.broadcast_to(intercept, models)), 0)
+    return LearnerState(
+        table=packed(rule.init(jnp.broadcast_to(coef, (num_features, *models))), 1),
+        intercept=intercept,
+        clock=Clock.start(coef.dtype, tuple(models)),
+        num_rows=jnp.zeros((), jnp.int32),
+        status=jnp.full(models, int(Status.RUNNING), jnp.int32),
+        first_bad_row=jnp.full(models, -1, jnp.int32),
+    )
+
+
+def linear_learner(
+    optimizer: optax.GradientTransformation,
+    num_features: int = 2**20,
+    *,
+    loss: str | Callable[[Array, Array], Array] = "logistic",
+    intercept: bool = True,
+    batch_size: int = 1,
+    num_models: int | None = None,
+    dtype: Any = jnp.float32,
+) -> LinearLearner:
+    """A linear model in which a row costs its own features, whatever the size of the table.
+
+    It learns what `ox.stream` would learn from the same rows made dense. The features that a row
+    leaves out are caught up, exactly, when they are next read.
+
+    Args:
+        optimizer: One of the five L1 methods, `ox.adagrad`, or `ox.sgd` without momentum.
+        num_features: The size of the table. Every index must be below it.
+        loss: `"logistic"` or `"hinge"` (labels 0/1 or −1/+1), `"squared"` (`(m − y)² / 2`),
+            `"poisson"` (`exp(m) − y m`), or a function of one margin and one label.
+        intercept: Whether to learn one. It follows the same rule, unpenalised.
+        batch_size: Rows in a step, which takes the mean over them of `weight × gradient`.
+        num_models: Trains this many models in one pass. Hyperparameters may then have shape
+            `(num_models,)`, and margins and weights gain a last axis of that size.
+        dtype: float32 or float64.
+
+    Example:
+        >>> rows = ox.SparseRows.from_indices([[0, 2], [1, -1]], y=[1, 0])
+        >>> learner = ox.linear_learner(ox.sgd(1.0), num_features=4, intercept=False)
+        >>> state, margins = learner.learn(learner.init(), rows)
+        >>> learner.params(state)[0].tolist()
+        [0.5, -0.5, 0.5, 0.0]
+    """
+    rule = getattr(optimizer, "rule", None)
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            "optimizer cannot update one row's features alone. Pass ox.ftrl, ox.rda, ox.fobos "
+            "(without prox), ox.truncated_gradient, ox.simple_truncation, ox.adagrad or ox.sgd "
+            "(without momentum), called with its settings and outside any chain. ox.stream runs "
+            "every other optimizer, on dense rows."
+        )
+    dtype = jnp.dtype(dtype)
+    if dtype not in (jnp.float32, jnp.float64):
+        raise ValueError(f"dtype must be float32 or float64, got {dtype}.")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError('dtype float64 needs jax.config.update("jax_enable_x64", True).')
+    if num_models is not None:
+        num_models = checks.size("num_models", num_models)
+    for name, value in rule.settings().items():
+        if np.shape(value) not in ((), (num_models,)):
+            raise ValueError(
+                f"{name} has shape {np.shape(value)}, but num_models is {num_models}: give a "
+                "scalar, or one value for each model."
+            )
+    return LinearLearner(
+        num_features=checks.size("num_features", num_features),
+        intercept=bool(intercept),
+        batch_size=checks.size("batch_size", batch_size, most=_MOST_BATCH),
+        num_models=num_models,
+        dtype=dtype,
+        _rule=cast_floats(rule.warm(), dtype),
+        _loss=losses.resolve(loss),
+    )

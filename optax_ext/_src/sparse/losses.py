@@ -1,0 +1,75 @@
+"""Losses of a margin and a label."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Loss(NamedTuple):
+    slope: Callable[[Array, Array], Array]  # d loss / d margin, for the loop.
+    value: Callable[[np.ndarray, np.ndarray], np.ndarray] | None  # For summaries, on the host.
+    accepts: Callable[[Any], Any] = lambda label: (
+        label == label
+    )  # Which labels it takes, beyond their being finite.
+    labels: str = "any number"  # The same in words.
+    binary: bool = False
+
+
+def _sign(label: Any) -> Any:
+    return (label > 0).astype(label.dtype) * 2 - 1
+
+
+def _is_binary(label: Any) -> Any:
+    return (label == 0) | (abs(label) == 1)
+
+
+_BINARY_LABELS = "0 and 1, or -1 and +1"
+
+_LOSSES = {
+    "logistic": Loss(
+        # Not sigmoid(m) − y, which cancels to 0 on a confident positive.
+        lambda m, y: -_sign(y) * jax.nn.sigmoid(-_sign(y) * m),
+        lambda m, y: np.logaddexp(0, -_sign(y) * m),
+        _is_binary,
+        _BINARY_LABELS,
+        binary=True,
+    ),
+    "hinge": Loss(
+        lambda m, y: jnp.where(_sign(y) * m < 1, -_sign(y), 0),
+        lambda m, y: np.maximum(0, 1 - _sign(y) * m),
+        _is_binary,
+        _BINARY_LABELS,
+        binary=True,
+    ),
+    "squared": Loss(lambda m, y: m - y, lambda m, y: (m - y) ** 2 / 2),
+    "poisson": Loss(
+        lambda m, y: jnp.exp(m) - y,
+        lambda m, y: np.exp(m) - y * m,
+        lambda y: y >= 0,
+        "counts of at least 0",
+    ),
+}
+
+
+class _Slope(NamedTuple):
+    """A user's loss, differentiated. Equal for one function, so that it compiles once."""
+
+    loss: Callable[[Array, Array], Array]
+
+    def __call__(self, margin: Array, label: Array) -> Array:
+        return jnp.vectorize(jax.grad(self.loss))(*jnp.broadcast_arrays(margin, label))
+
+
+def resolve(loss: str | Callable[[Array, Array], Array]) -> Loss:
+    if callable(loss):
+        return Loss(_Slope(loss), None)
+    if not isinstance(loss, str) or loss not in _LOSSES:
+        raise ValueError(
+            f"loss must be one of {', '.join(sorted(_LOSSES))} or a function (margin, label), "
+            f"got {loss!r}."
+        )
+    return _LOSSES[loss]

@@ -1,0 +1,223 @@
+"""Rows of sparse features, with their labels and weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext._src.core.checks import is_traced
+from optax_ext._src.sparse import repeats
+
+_MOST = 2**31 - 2  # Indices and offsets are int32, and one value is kept to mean "no feature".
+
+
+class RowError(ValueError):
+    """A fault in one row. File readers turn `row` into a line number."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(row, fault)
+        self.row, self.fault = row, fault
+
+    def __str__(self) -> str:
+        return f"Row {self.row} {self.fault}."
+
+
+def refuse(
+    bad: np.ndarray, shown: np.ndarray, fault: str, offsets: np.ndarray | None = None
+) -> None:
+    """Raises for the first true element of `bad`: one for each row or, with `offsets`, entry."""
+    if bad.any():
+        first = int(bad.argmax())
+        row = first if offsets is None else int(np.searchsorted(offsets, first, "right")) - 1
+        raise RowError(row, fault.format(str(shown[first])))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseRows:
+    """Rows for `linear_learner`. Build them with `from_indices` or `from_scipy`.
+
+    They are a pytree, so they can cross `jit` and be put on a device. `len(rows)` counts them and
+    `rows[start:stop]` cuts a chunk. One object holds fewer than 2³¹ entries.
+
+    Attributes:
+        y: The labels, or None.
+        weights: The row weights, or None.
+    """
+
+    # Compressed sparse rows: row r owns the entries from _offsets[r] up to _offsets[r + 1].
+    _indices: Any  # Distinct within a row. Rows built in a trace mark absent entries with −1.
+    _values: Any  # None where every value is 1.
+    _offsets: Any
+    y: Any
+    weights: Any
+    # No row has more entries. A trace needs it to size its buffers.
+    _longest: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_indices(
+        cls, indices: Any, y: Any = None, *, values: Any = None, weights: Any = None
+    ) -> Self:
+        """Rows from a `(rows, k)` array of feature indices. It works inside `jit` too.
+
+        Args:
+            indices: Whole numbers. A negative one is absent; one that a row repeats is summed.
+            y: One label for each row. Leave it out for rows to predict on.
+            values: Shaped like `indices`. The default is 1.
+            weights: One weight, at least 0, for each row's gradient.
+        """
+        xp: Any = jnp if is_traced(indices, values) else np
+        try:
+            indices = xp.asarray(indices)
+        except ValueError:
+            raise ValueError("indices has rows of different lengths: pad them with -1.") from None
+        if indices.ndim != 2:
+            raise ValueError(f"indices must have shape (rows, k), got {indices.shape}.")
+        if indices.size and not jnp.issubdtype(indices.dtype, jnp.integer):
+            raise TypeError(f"indices must be whole numbers, got dtype {indices.dtype}.")
+        _check_size(indices.size)
+        values = _floats("values", values, indices.shape)
+        num_rows, width = indices.shape
+        if xp is jnp:
+            if jnp.iinfo(indices.dtype).max > _MOST + 1:  # Must stay out of range, and not wrap.
+                indices = jnp.where(indices < 0, -1, jnp.minimum(indices, _MOST + 1))
+            indices, values = repeats.merge_traced(
+                indices.astype(jnp.int32), jnp.ones(indices.shape) if values is None else values
+            )
+            offsets = np.arange(num_rows + 1, dtype=np.int32) * width
+            labelled = _labels_and_weights(y, weights, num_rows)
+            return cls(indices.ravel(), values.ravel(), offsets, *labelled, _rounded_up(width))
+
+        present = indices >= 0
+        offsets = np.concatenate([[0], np.cumsum(np.count_nonzero(present, axis=1))])
+        values = None if values is None else values[present]
+        repeating = repeats.repeats_in_table(indices)
+        return cls._from_ragged(indices[present], values, offsets, y, weights, repeating)
+
+    @classmethod
+    def from_scipy(cls, x: Any, y: Any = None, *, weights: Any = None) -> Self:
+        """Rows from a SciPy sparse matrix or array, which is copied. See `from_indices`."""
+        if not hasattr(x, "tocsr") or x.ndim != 2:
+            raise TypeError(
+                f"x must be a two-dimensional SciPy sparse array, got {type(x).__name__}. Wrap a "
+                "dense one in scipy.sparse.csr_array(x)."
+            )
+        x = x.tocsr()
+        refuse(x.indices[: x.nnz] < 0, x.indices, "has the negative index {}", x.indptr)
+        values = _floats("x", x.data[: x.nnz], (x.nnz,))
+        return cls._from_ragged(x.indices[: x.nnz], values, x.indptr, y, weights)
+
+    @classmethod
+    def _from_ragged(
+        cls,
+        indices: np.ndarray,
+        values: np.ndarray | None,
+        offsets: np.ndarray,
+        y: Any,
+        weights: Any,
+        repeating: np.ndarray | None = None,
+    ) -> Self:
+        _check_size(len(indices))
+        if indices.max(initial=0) > _MOST:
+            fault = "has the index {}, above the largest table: fold it with % num_features"
+            refuse(indices > _MOST, indices, fault, offsets)
+        indices = indices.astype(np.int32)
+        if repeating is None:
+            repeating = repeats.repeats_in_ragged(indices, offsets)
+        indices, values, offsets = repeats.merge(indices, values, offsets, repeating)
+        if values is not None:
+            refuse(~np.isfinite(values), values, "has the value {}, which is not finite", offsets)
+        labelled = _labels_and_weights(y, weights, len(offsets) - 1)
+        longest = _rounded_up(int(np.diff(offsets).max(initial=0)))
+        return cls(indices, values, offsets.astype(np.int32), *labelled, longest)
+
+    def __len__(self) -> int:
+        return self._offsets.shape[-1] - 1
+
+    def __getitem__(self, rows: slice) -> Self:
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError(f"SparseRows takes a slice such as rows[10:20], got {rows!r}.")
+        if is_traced(self._offsets):
+            raise TypeError("SparseRows cannot be cut inside a trace: cut them before the call.")
+        start, stop, _ = rows.indices(len(self))
+        offsets = np.asarray(self._offsets)[start : max(start, stop) + 1]
+        entries, rows = slice(int(offsets[0]), int(offsets[-1])), slice(start, stop)
+
+        def cut(array: Any, part: slice) -> Any:
+            return (
+                None if array is None else (array if is_traced(array) else np.asarray(array))[part]
+            )
+
+        return type(self)(
+            cut(self._indices, entries),
+            cut(self._values, entries),
+            offsets - offsets[0],
+            cut(self.y, rows),
+            cut(self.weights, rows),
+            self._longest,
+        )
+
+    def __repr__(self) -> str:
+        if not hasattr(self._offsets, "shape"):  # JAX fills pytrees with placeholders.
+            return "SparseRows(...)"
+        labels = "no labels" if self.y is None else "labelled"
+        return f"SparseRows({len(self):,} rows, {self._indices.shape[-1]:,} entries, {labels})"
+
+
+def concatenate(chunks: Sequence[SparseRows]) -> SparseRows:
+    """Joins concrete, labelled rows."""
+
+    def joined(arrays: list[Any], sizes: list[int]) -> np.ndarray | None:
+        if all(array is None for array in arrays):
+            return None
+        pairs = zip(arrays, sizes, strict=True)
+        return np.concatenate([np.ones(n, np.float32) if a is None else a for a, n in pairs])
+
+    entries = [len(chunk._indices) for chunk in chunks]
+    lengths = np.concatenate([[0], *(np.diff(chunk._offsets) for chunk in chunks)])
+    return SparseRows(
+        np.concatenate([chunk._indices for chunk in chunks]),
+        joined([chunk._values for chunk in chunks], entries),
+        np.cumsum(lengths, dtype=np.int32),
+        np.concatenate([chunk.y for chunk in chunks]),
+        joined([chunk.weights for chunk in chunks], [len(chunk) for chunk in chunks]),
+        max(chunk._longest for chunk in chunks),
+    )
+
+
+def _check_size(entries: int) -> None:
+    if entries > _MOST:
+        raise ValueError(
+            f"SparseRows holds fewer than 2**31 entries, got {entries:,}: learn in chunks."
+        )
+
+
+def _rounded_up(length: int) -> int:
+    """A power of two, so that chunks of one shape rarely differ in their static part."""
+    return 1 << max(length - 1, 0).bit_length()
+
+
+def _floats(name: str, given: Any, shape: tuple[int, ...]) -> Any:
+    """A float copy that loses no digit, since the learner's precision is not known yet."""
+    if given is None:
+        return None
+    array = jnp.asarray(given) if is_traced(given) else np.asarray(given)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}.")
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}.")
+    fits_single = array.dtype.itemsize < 4 or array.dtype == np.float32
+    return array.astype(np.float32 if fits_single else float)
+
+
+def _labels_and_weights(y: Any, weights: Any, num_rows: int) -> tuple[Any, Any]:
+    y, weights = _floats("y", y, (num_rows,)), _floats("weights", weights, (num_rows,))
+    if y is not None and not is_traced(y):
+        refuse(~np.isfinite(y), y, "has the label {}, which is not finite")
+    if weights is not None and not is_traced(weights):
+        usable = np.isfinite(weights) & (weights >= 0)
+        refuse(~usable, weights, "has the weight {}, and needs a finite one of at least 0")
+    return y, weights

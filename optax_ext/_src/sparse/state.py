@@ -1,0 +1,34 @@
+"""The sparse learner's state."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optax_ext._src.core.rule import Clock, Rule, Slots
+
+
+class LearnerState(NamedTuple):
+    """With `num_models`, every array but `num_rows` has one more, last axis."""
+
+    table: Array  # (features, slots): one gather, one scatter and one cache line for a feature.
+    intercept: Array | None  # (slots,)
+    clock: Clock
+    num_rows: Array  # Rows given to `learn` since `init`. It stops at 2³¹ − 1.
+    status: Array  # `Status.RUNNING`, or why the first skipped row was skipped.
+    first_bad_row: Array  # That row, counted like `num_rows`; −1 if there is none.
+
+
+def packed(slots: Slots, axis: int) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*jax.tree.leaves(slots)), axis)
+
+
+def unpacked(rule: Rule, array: Array, axis: int) -> Slots:
+    return jax.tree.structure(rule.layout).unflatten(jnp.unstack(array, axis=axis))
+
+
+def read_intercept(rule: Rule, intercept: Array | None, clock: Clock) -> Array:
+    if intercept is None:
+        return jnp.zeros_like(clock.elapsed.high)
+    return rule.unpenalised().read(unpacked(rule, intercept, 0), clock)
