@@ -9,7 +9,7 @@ from typing import Any
 def exports(
     public: str, homes: dict[str, list[str]], submodules: tuple[str, ...] = ()
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Returns `__getattr__` and `__dir__` for module `public`, given each private module's names."""
+    """Returns `__getattr__` and `__dir__` for `public`, given each private module's names."""
     home_of = {name: home for home, names in homes.items() for name in names}
 
     def load(name: str) -> Any:

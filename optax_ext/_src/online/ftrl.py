@@ -34,9 +34,14 @@ class Ftrl(Rule):
     layout = FtrlSlots(SUM, ARRAY, ARRAY)
     penalties = ("l1", "l2")
 
+    @property
+    def _inverse_rate(self) -> Scalar:
+        """1/α, which leaves the loop, and takes a division off each step's critical path."""
+        return 1 / self.learning_rate
+
     def init(self, weight: Array) -> FtrlSlots:
         """Centres the first proximal term on `weight`. A warm start cancels the penalties too."""
-        linear = -self.beta / self.learning_rate * weight
+        linear = -self.beta * self._inverse_rate * weight
         if self.warm_start:
             linear -= self.l2 * weight + self.l1 * jnp.sign(weight)
         return FtrlSlots(Sum.of(linear), jnp.zeros_like(weight), weight)
@@ -47,12 +52,12 @@ class Ftrl(Rule):
         grad_sq, error = Sum(slots.grad_sq, error).plus(grad * grad)
         # 1/η_t − 1/η_{t−1}, written so that a small gradient is not lost to cancellation.
         roots = safe_sqrt(grad_sq) + safe_sqrt(slots.grad_sq)
-        sigma = safe_divide(grad * grad, roots) / self.learning_rate
+        sigma = safe_divide(grad * grad * self._inverse_rate, roots)
         linear = slots.linear.plus(grad - sigma * weight)
         return FtrlSlots(linear, grad_sq, jnp.where(grad_sq == 0, slots.spare, error))
 
     def read(self, slots: FtrlSlots, clock: Clock) -> Array:
-        curvature = (self.beta + safe_sqrt(slots.grad_sq)) / self.learning_rate + self.l2
+        curvature = (self.beta + safe_sqrt(slots.grad_sq)) * self._inverse_rate + self.l2
         weight = safe_divide(soft_threshold(-slots.linear.high, self.l1), curvature)
         at_start = slots.grad_sq == 0 if self.warm_start else curvature == 0
         return jnp.where(at_start, slots.spare, weight)

@@ -1,11 +1,11 @@
-"""Cuts rows into blocks of one fixed shape.
+"""Cuts rows into spans and blocks of fixed shapes.
 
-Fixed shapes mean that a new chunk length compiles nothing, and that a step runs the same machine
-code wherever the stream was cut, which gives the same bits.
+A span is what one compiled call takes. Fixed shapes mean that a new chunk length compiles nothing,
+and that a step runs the same machine code wherever the stream was cut, which gives the same bits.
 
-They also decide the speed. From jax 0.11 on, XLA compiles a CPU loop into one kernel, unless two
-independent operations in it each have 256 KiB of operands, even if they only slice them. The table
-is one such operand, so every other array in the loop is kept well below that size.
+A block is the part of a span that the loop over steps can see. From jax 0.11 on, XLA compiles a CPU
+loop into one kernel, unless two independent operations in it each have 256 KiB of operands, even if
+they only slice them. The table is one such operand, so all the others are kept well below that.
 """
 
 import itertools
@@ -15,13 +15,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from optax_ext._src.sparse.rows import SparseRows
 
 _BLOCK_BYTES = 112 * 1024  # Of values; the indices take no more.
 _SCRATCH_BYTES = 64 * 1024  # Of one step's slots.
 _BLOCK_ROWS = 2048
+# Large enough to hide the cost of a call, and small enough that padding one row to it is quick.
+_SPAN_ENTRIES = 2**19
+_SPAN_ROWS = 2**15
 _VECTOR = 8  # Entries in a tile of a single-kernel loop: one vector register, and little padding.
 _GROWTH = 4  # From one step capacity to the next.
 
@@ -35,12 +38,19 @@ class Plan(NamedTuple):
     entries: int
     rows: int
 
+    @property
+    def room(self) -> int:
+        """The length of a block's entries. The last tile may reach past the last entry."""
+        return self.entries + self.tile
+
 
 class Block(NamedTuple):
-    indices: Any  # (entries + tile,): the last tile may reach past the last entry.
+    """Padded rows: a block, or a span, which has a further block's padding to cut the last from."""
+
+    indices: Any
     values: Any
-    offsets: Any  # (rows + 1,). Padding rows are empty.
-    y: Any  # (rows,)
+    offsets: Any  # One more than the rows. Padding rows are empty.
+    y: Any
     weights: Any
     size: Any  # How many rows are not padding.
 
@@ -84,61 +94,56 @@ class Planner(NamedTuple):
         return Plan(self.batch_size, tile, capacity, entries, rows)
 
 
-def cut(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan, Block, int]]:
-    """Blocks of rows that are on the host, each with its plan and its number of rows."""
+def spans(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan, Block]]:
+    """Cuts rows that are on the host."""
     batch_size, offsets = planner.batch_size, rows._offsets
     starts = np.append(offsets[:-1:batch_size], offsets[-1]).astype(np.int64)
     levels = planner.level(np.diff(starts))
     changes = np.flatnonzero(np.diff(levels, prepend=-1, append=-1))
     for step, end in itertools.pairwise(changes.tolist()):
         plan = planner.plan(int(levels[step]))
+        most_entries, most_rows = max(_SPAN_ENTRIES, plan.entries), max(_SPAN_ROWS, plan.rows)
         while step < end:
-            fitting = int(starts.searchsorted(starts[step] + plan.entries, "right")) - 1
-            stop = min(end, fitting, step + plan.rows // batch_size)
-            first, last = step * batch_size, min(stop * batch_size, len(rows))
-            yield plan, _padded_block(rows, first, last, plan, dtype), last - first
+            fitting = int(starts.searchsorted(starts[step] + most_entries, "right")) - 1
+            stop = min(end, fitting, step + most_rows // batch_size)
+            own = rows[step * batch_size : stop * batch_size]
+            yield plan, _padded(np, own, most_entries + plan.room, most_rows + plan.rows, dtype)
             step = stop
 
 
-def _padded_block(rows: SparseRows, first: int, last: int, plan: Plan, dtype: Any) -> Block:
-    def padded(array: Any, part: slice, length: int, dtype: Any, fill: Any) -> np.ndarray:
-        result = np.full(length, fill, dtype)
-        if array is not None:
-            result[: part.stop - part.start] = array[part]
-        return result
+def whole(rows: SparseRows, plan: Plan, dtype: Any) -> Block:
+    """All the rows as one span, inside a trace."""
+    return _padded(jnp, rows, len(rows._indices) + plan.room, len(rows) + plan.rows, dtype)
 
-    offsets, own = rows._offsets, slice(first, last)
-    entries, room = slice(offsets[first], offsets[last]), plan.entries + plan.tile
-    ends = padded(offsets, slice(first, last + 1), plan.rows + 1, np.int32, entries.stop)
+
+def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: Any) -> Block:
+    def padded(array: Any, length: int, dtype: Any, fill: Any) -> Any:
+        if array is None:
+            return xp.full(length, fill, dtype)
+        return xp.concatenate([array, xp.full(length - len(array), fill, dtype)], dtype=dtype)
+
     return Block(
-        padded(rows._indices, entries, room, np.int32, 0),
-        padded(rows._values, entries, room, dtype, 1),
-        ends - offsets[first],
-        padded(rows.y, own, plan.rows, dtype, 1),
-        padded(rows.weights, own, plan.rows, dtype, 1),
-        np.int32(last - first),
+        padded(rows._indices, num_entries, np.int32, 0),
+        padded(rows._values, num_entries, dtype, 1),
+        padded(rows._offsets, num_rows + 1, np.int32, len(rows._indices)),
+        padded(rows.y, num_rows, dtype, 1),
+        padded(rows.weights, num_rows, dtype, 1),
+        np.int32(len(rows)),
     )
 
 
-def window(rows: SparseRows, first: Array, plan: Plan, dtype: Any) -> Block:
-    """The block that starts at row `first`, cut inside a trace."""
-
-    def taken(array: Any, start: Array, length: int, dtype: Any) -> Array:
-        if array is None or not len(array):
-            return jnp.ones(length, dtype)
-        positions = start + jnp.arange(length, dtype=jnp.int32)
-        return jnp.asarray(array).at[positions].get(mode="clip").astype(dtype)
-
-    ends = taken(rows._offsets, first, plan.rows + 1, jnp.int32)
-    start, room = ends[0], plan.entries + plan.tile
-    fitting = jnp.sum(ends[plan.batch_size :: plan.batch_size] - start <= plan.entries)
-    size = jnp.minimum(fitting.astype(jnp.int32) * plan.batch_size, len(rows) - first)
+def window(span: Block, first: Array, plan: Plan) -> Block:
+    """The block that starts at row `first`."""
+    ends = lax.dynamic_slice_in_dim(span.offsets, first, plan.rows + 1)
+    start, step_ends = ends[0], ends[plan.batch_size :: plan.batch_size]
+    fitting = jnp.sum(step_ends - start <= plan.entries, dtype=jnp.int32)
+    size = jnp.minimum(fitting * plan.batch_size, span.size - first)
     return Block(
-        taken(rows._indices, start, room, jnp.int32),
-        taken(rows._values, start, room, dtype),
+        lax.dynamic_slice_in_dim(span.indices, start, plan.room),
+        lax.dynamic_slice_in_dim(span.values, start, plan.room),
         jnp.minimum(ends, ends[size]) - start,
-        taken(rows.y, first, plan.rows, dtype),
-        taken(rows.weights, first, plan.rows, dtype),
+        lax.dynamic_slice_in_dim(span.y, first, plan.rows),
+        lax.dynamic_slice_in_dim(span.weights, first, plan.rows),
         size,
     )
 
@@ -147,9 +152,3 @@ def rows_of_entries(block: Block) -> Array:
     """Each entry's row. Padding belongs to the row past the last."""
     starts = jnp.zeros(len(block.indices), jnp.int32).at[block.offsets[1:]].add(1, mode="drop")
     return jnp.cumsum(starts, dtype=jnp.int32)
-
-
-def whole(rows: SparseRows, dtype: Any) -> Block:
-    """All the rows' features as one block, to predict on inside a trace."""
-    values = jnp.ones(len(rows._indices)) if rows._values is None else rows._values
-    return Block(rows._indices, jnp.asarray(values, dtype), rows._offsets, None, None, len(rows))

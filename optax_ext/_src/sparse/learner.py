@@ -75,23 +75,28 @@ class LinearLearner:
         if checks.is_traced(state, rows, self._rule):
             longest_step = min(rows._longest * self.batch_size, len(rows._indices))
             plan = planner.plan(int(planner.level(np.array(longest_step))))
-            return loop.learn_traced(self._loss, plan, self._rule, state, rows)
+            span = blocks.whole(rows, plan, self.dtype)
+            state, found = loop.learn_span_traced(self._loss, plan, self._rule, state, span)
+            return state, found[: len(rows)]
         margins = []
-        for plan, block, size in blocks.cut(rows, planner, self.dtype):
-            state, found = loop.learn_block(self._loss, plan, self._rule, state, block)
-            margins.append((found, size))
+        for plan, span in blocks.spans(rows, planner, self.dtype):
+            state, found = loop.learn_span(self._loss, plan, self._rule, state, span)
+            margins.append((found, span.size))
         return state, self._joined(margins)
 
     def predict(self, state: LearnerState, rows: SparseRows) -> Array:
         """The margins `x·coef + intercept`. Inside a trace, a bad row's margin is NaN."""
         self._check_state(state)
         rows = self._checked_rows(rows)
+        rows, planner = dataclasses.replace(rows, y=None, weights=None), self._planner(1)
         if checks.is_traced(state, rows, self._rule):
-            return loop.predict_block(self._rule, state, blocks.whole(rows, self.dtype))
-        unlabelled = dataclasses.replace(rows, y=None, weights=None)
-        cuts = blocks.cut(unlabelled, self._planner(1), self.dtype)
+            span = blocks.whole(rows, planner.plan(0), self.dtype)
+            return loop.predict_traced(self._rule, state, span)[: len(rows)]
         return self._joined(
-            [(loop.predict_block(self._rule, state, block), size) for _, block, size in cuts]
+            [
+                (loop.predict_span(plan, self._rule, state, span), span.size)
+                for plan, span in blocks.spans(rows, planner, self.dtype)
+            ]
         )
 
     def params(self, state: LearnerState) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
-"""The compiled loops: over the steps of a block and, inside a trace, over the blocks."""
+"""The compiled loops: over the blocks of a span, and over the steps of a block."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,6 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.sparse import blocks, screening
 from optax_ext._src.sparse.blocks import Block, Plan
 from optax_ext._src.sparse.losses import Loss
-from optax_ext._src.sparse.rows import SparseRows
 from optax_ext._src.sparse.state import LearnerState, read_intercept, unpacked
 from optax_ext._src.sparse.step import Carry, step
 
@@ -32,82 +32,104 @@ def compiled(function: Any = None, **options: Any) -> Any:
     return jax.jit(broadcasting, **options)
 
 
-def _learn_block(
-    loss: Loss, plan: Plan, rule: Rule, state: LearnerState, block: Block
+def _over_blocks(
+    work: Callable[[Any, Block], tuple[Any, Array]],
+    carry: Any,
+    plan: Plan,
+    state: LearnerState,
+    span: Block,
+) -> tuple[Any, Array]:
+    """Runs `carry, margins = work(carry, block)` over the span, and joins the margins."""
+
+    def body(loop_state: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+        first, carry, margins = loop_state
+        block = screening.screened_entries(blocks.window(span, first, plan), len(state.table))
+        carry, found = work(carry, block)
+        # The next block overwrites this one's padding.
+        return first + block.size, carry, lax.dynamic_update_slice_in_dim(margins, found, first, 0)
+
+    margins = jnp.zeros((len(span.y), *state.status.shape), state.table.dtype)
+    start = (jnp.int32(0), carry, margins)
+    return lax.while_loop(lambda loop_state: loop_state[0] < span.size, body, start)[1:]
+
+
+def _learn_span(
+    loss: Loss, plan: Plan, rule: Rule, state: LearnerState, span: Block
 ) -> tuple[LearnerState, Array]:
-    block = screening.screened_weights(screening.screened_entries(block, len(state.table)), loss)
-    entry_rows = None if plan.batch_size == 1 else blocks.rows_of_entries(block)
+    def learn_block(carry: Carry, block: Block) -> tuple[Carry, Array]:
+        block = screening.screened_weights(block, loss)
+        entry_rows = None if plan.batch_size == 1 else blocks.rows_of_entries(block)
 
-    def body(index: Array, loop_state: tuple[Carry, Array]) -> tuple[Carry, Array]:
-        carry, margins = loop_state
-        first = index * plan.batch_size
-        carry, found = step(rule, loss, plan, block, entry_rows, first, carry)
-        return carry, lax.dynamic_update_slice_in_dim(margins, found, first, 0)
+        def body(index: Array, loop_state: tuple[Carry, Array]) -> tuple[Carry, Array]:
+            carry, margins = loop_state
+            first = index * plan.batch_size
+            carry, found = step(rule, loss, plan, block, entry_rows, first, carry)
+            return carry, lax.dynamic_update_slice_in_dim(margins, found, first, 0)
 
-    steps = (block.size.astype(jnp.uint32) + (plan.batch_size - 1)) // plan.batch_size
-    carry = Carry.start(state.table, state.intercept, state.clock, plan)
-    margins = jnp.zeros((plan.rows, *state.status.shape), state.table.dtype)
-    carry, margins = lax.fori_loop(jnp.uint32(0), steps, body, (carry, margins))
+        steps = (block.size.astype(jnp.uint32) + (plan.batch_size - 1)) // plan.batch_size
+        margins = jnp.zeros((plan.rows, *state.status.shape), state.table.dtype)
+        return lax.fori_loop(jnp.uint32(0), steps, body, (carry, margins))
+
+    carry = Carry.start(rule, state, plan)
+    carry, margins = _over_blocks(learn_block, carry, plan, state, span)
     state = state._replace(table=carry.table, intercept=carry.intercept, clock=carry.clock)
-    return _with_outcome(state, block, margins), margins
+    return _with_outcome(state, loss, span, margins), margins
 
 
-def _with_outcome(state: LearnerState, block: Block, margins: Array) -> LearnerState:
-    """Counts the block's rows, and records the first skipped one if it is the stream's first."""
+def _with_outcome(state: LearnerState, loss: Loss, span: Block, margins: Array) -> LearnerState:
+    """Counts the span's rows, and records the first skipped one if it is the stream's first."""
 
     def counted(rows: Array) -> Array:
         return state.num_rows + jnp.minimum(rows, _MOST_ROWS - state.num_rows)
 
-    row = jnp.argmax(jnp.isnan(margins), axis=0).astype(jnp.int32)
-    is_first = jnp.isnan(margins).any(axis=0) & (row < block.size) & (state.first_bad_row < 0)
+    positions = lax.broadcasted_iota(jnp.int32, margins.shape, 0)
+    row = jnp.where(jnp.isnan(margins), positions, span.size).min(axis=0)
+    is_first = (row < span.size) & (state.first_bad_row < 0)
 
     def cause() -> Array:
-        invalid = jnp.vectorize(lambda row: screening.is_invalid(block, row))(row)
-        return jnp.where(invalid, int(Status.INVALID_INPUT), int(Status.NONFINITE)).astype(
-            jnp.int32
-        )
+        screened = screening.screened_entries(span, len(state.table))
+        screened = screening.screened_weights(screened, loss)
+        invalid = jnp.vectorize(lambda row: screening.is_invalid(screened, row))(row)
+        return jnp.where(invalid, jnp.int32(Status.INVALID_INPUT), jnp.int32(Status.NONFINITE))
 
     status = lax.cond(is_first.any(), cause, lambda: state.status)
     return state._replace(
-        num_rows=counted(block.size),
+        num_rows=counted(span.size),
         status=jnp.where(is_first, status, state.status),
         first_bad_row=jnp.where(is_first, counted(row), state.first_bad_row),
     )
 
 
-learn_block = compiled(_learn_block, static_argnums=(0, 1), donate_argnums=3)
+learn_span = compiled(_learn_span, static_argnums=(0, 1), donate_argnums=3)
+learn_span_traced = compiled(_learn_span, static_argnums=(0, 1))
 
 
-@compiled(static_argnums=(0, 1))
-def learn_traced(
-    loss: Loss, plan: Plan, rule: Rule, state: LearnerState, rows: SparseRows
-) -> tuple[LearnerState, Array]:
-    def body(loop_state: tuple[Array, LearnerState, Array]) -> tuple[Array, LearnerState, Array]:
-        first, state, margins = loop_state
-        block = blocks.window(rows, first, plan, state.table.dtype)
-        state, found = _learn_block(loss, plan, rule, state, block)
-        # The next block overwrites this one's padding.
-        return first + block.size, state, lax.dynamic_update_slice_in_dim(margins, found, first, 0)
-
-    margins = jnp.zeros((len(rows) + plan.rows, *state.status.shape), state.table.dtype)
-    _, state, margins = lax.while_loop(
-        lambda loop_state: loop_state[0] < len(rows), body, (jnp.int32(0), state, margins)
-    )
-    return state, margins[: len(rows)]
-
-
-@compiled
-def predict_block(rule: Rule, state: LearnerState, block: Block) -> Array:
-    block = screening.screened_entries(block, len(state.table))
+def _margins(rule: Rule, state: LearnerState, block: Block) -> Array:
     slots = unpacked(rule, state.table.at[block.indices].get(mode="clip"), 1)
     values = block.values.reshape(-1, *(1,) * state.status.ndim)
     margins = jax.ops.segment_sum(
         rule.read(slots, state.clock) * values,
         blocks.rows_of_entries(block),
-        num_segments=len(block.offsets) - 1,
+        num_segments=len(block.y),
         indices_are_sorted=True,
     )
     return margins + read_intercept(rule, state.intercept, state.clock)
+
+
+@compiled(static_argnums=0)
+def predict_span(plan: Plan, rule: Rule, state: LearnerState, span: Block) -> Array:
+    """Block by block, so that the padding costs nothing."""
+
+    def predict_block(carry: None, block: Block) -> tuple[None, Array]:
+        return carry, _margins(rule, state, block)
+
+    return _over_blocks(predict_block, None, plan, state, span)[1]
+
+
+@compiled
+def predict_traced(rule: Rule, state: LearnerState, span: Block) -> Array:
+    """With no loop, so that `jax.grad` goes through it."""
+    return _margins(rule, state, screening.screened_entries(span, len(state.table)))
 
 
 @compiled

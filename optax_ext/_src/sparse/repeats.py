@@ -1,4 +1,4 @@
-"""Sums the values of an index that a row names twice. Inside the loop it would cost 10 times more."""
+"""Sums the values of an index that a row names twice. In the loop it would cost 10 times more."""
 
 import jax
 import jax.numpy as jnp
