@@ -29,7 +29,7 @@ def dense(
     `finish(weight, clock)` maps each leaf after the rule. It need not be elementwise or lazy, so
     with it the transformation carries no rule.
     """
-    layout = jax.tree.structure(rule.layout if rule.has_memory else None)
+    layout: Any = jax.tree.structure(rule.layout if rule.has_memory else None)
 
     def init(params: PyTree) -> RuleState:
         checks.parameters(method, params, allow_complex=False)

@@ -58,6 +58,7 @@ def map_leaves(
     The formula works in at least float32. Updates come back in the parameters' dtype (the
     gradient's, without `params`) and slots in their own. A `None` gradient leaves its slots alone.
     """
+    structure: Any
     grad_leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: leaf is None)
     models = grad_leaves if params is None else structure.flatten_up_to(params)
 

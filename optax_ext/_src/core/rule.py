@@ -28,7 +28,8 @@ SUM = Sum(ARRAY, ARRAY)
 class Clock(NamedTuple):
     """What all coordinates share."""
 
-    count: Array  # Steps taken, for schedules. As in Optax, it stops at 2³¹ − 1.
+    # Steps taken, for schedules. As in Optax, it stops at 2³¹ − 1.
+    count: Array  # type: ignore[assignment]
     phase: Array  # Steps since the last periodic one. Unlike `count`, it never runs out.
     elapsed: Sum  # Time in the rule's own unit: steps, or shrinkage handed out.
 
@@ -99,7 +100,8 @@ class Rule(abc.ABC):
 @dataclass_transform(frozen_default=True)
 def rule_class(cls: _RuleType) -> _RuleType:
     """Makes a rule a pytree of its hyperparameters, so that new values compile nothing."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    return cls
 
 
 class RuleTransformation(optax.GradientTransformationExtraArgs):

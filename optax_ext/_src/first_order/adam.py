@@ -15,13 +15,14 @@ from optax_ext._src.first_order.sgd import finished
 
 
 class AdamState(NamedTuple):
-    count: Array  # Steps taken.
+    # Steps taken.
+    count: Array  # type: ignore[assignment]
     mu: PyTree  # m = E[g].
     nu: PyTree  # n = E[g²]; in AdaMax, the decayed maximum of |g|.
 
 
 class NadamState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     momentum_product: Array  # ∏ μᵢ over the steps taken.

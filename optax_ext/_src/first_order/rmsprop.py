@@ -15,7 +15,8 @@ from optax_ext._src.first_order.sgd import finished, momentum_direction
 
 
 class RmspropState(NamedTuple):
-    count: Array | None  # Steps taken. Kept only for the bias correction.
+    # Steps taken. Kept only for the bias correction.
+    count: Array | None  # type: ignore[assignment]
     nu: PyTree  # E[g²].
     mu: PyTree = None  # E[g]. Kept only when centred.
 

@@ -14,7 +14,8 @@ from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 
 
 class LearningRateState(NamedTuple):
-    count: Array  # Steps taken. Kept only for a schedule.
+    # Steps taken. Kept only for a schedule.
+    count: Array  # type: ignore[assignment]
 
 
 class MomentumState(NamedTuple):

@@ -84,8 +84,9 @@ class Planner(NamedTuple):
         if _fuses_loops() and capacity <= self._fused_entries:
             tile = _VECTOR
         elif level == 0:
-            # Each operation is dispatched alone, so a typical step should be one tile.
-            tile = min(64 * self.batch_size, capacity)
+            # Each operation is dispatched alone, so a typical step should be one tile, unless
+            # there are so many models that its padding costs more than a second dispatch.
+            tile = min((64 if self.bytes_per_feature <= 64 else 16) * self.batch_size, capacity)
         else:
             tile = capacity // _GROWTH
         capacity = -(-capacity // tile) * tile

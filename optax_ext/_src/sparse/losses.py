@@ -1,5 +1,6 @@
 """Losses of a margin and a label."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,8 @@ from jax import Array
 
 class Loss(NamedTuple):
     slope: Callable[[Array, Array], Array]  # d loss / d margin, for the loop.
-    value: Callable[[np.ndarray, np.ndarray], np.ndarray] | None  # For summaries, on the host.
-    accepts: Callable[[Any], Any] = lambda label: (
-        label == label
-    )  # Which labels it takes, beyond their being finite.
+    value: Callable[[np.ndarray, np.ndarray], np.ndarray]  # For summaries, on the host.
+    accepts: Callable[[Any], Any] = lambda label: label == label  # Which finite labels it takes.
     labels: str = "any number"  # The same in words.
     binary: bool = False
 
@@ -55,7 +54,8 @@ _LOSSES = {
 }
 
 
-class _Slope(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Slope:
     """A user's loss, differentiated. Equal for one function, so that it compiles once."""
 
     loss: Callable[[Array, Array], Array]
@@ -64,9 +64,17 @@ class _Slope(NamedTuple):
         return jnp.vectorize(jax.grad(self.loss))(*jnp.broadcast_arrays(margin, label))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Value:
+    loss: Callable[[Array, Array], Array]
+
+    def __call__(self, margin: np.ndarray, label: np.ndarray) -> np.ndarray:
+        return np.asarray(jnp.vectorize(self.loss)(*np.broadcast_arrays(margin, label)))
+
+
 def resolve(loss: str | Callable[[Array, Array], Array]) -> Loss:
     if callable(loss):
-        return Loss(_Slope(loss), None)
+        return Loss(_Slope(loss), _Value(loss))
     if not isinstance(loss, str) or loss not in _LOSSES:
         raise ValueError(
             f"loss must be one of {', '.join(sorted(_LOSSES))} or a function (margin, label), "

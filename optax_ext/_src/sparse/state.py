@@ -25,7 +25,7 @@ def packed(slots: Slots, axis: int) -> Array:
 
 
 def unpacked(rule: Rule, array: Array, axis: int) -> Slots:
-    return jax.tree.structure(rule.layout).unflatten(jnp.unstack(array, axis=axis))
+    return jax.tree.unflatten(jax.tree.structure(rule.layout), jnp.unstack(array, axis=axis))
 
 
 def read_intercept(rule: Rule, intercept: Array | None, clock: Clock) -> Array:

@@ -1,0 +1,1 @@
+"""Files and frames to `SparseRows`, and training on them."""
