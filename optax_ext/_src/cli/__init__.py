@@ -19,10 +19,11 @@ def main() -> None:
 
         app(prog_name="optax-ext")
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRA_OF:
+        package = str(error.name).partition(".")[0]
+        if package not in _EXTRA_OF:
             raise
-        command = f'pip install ".[{_EXTRA_OF[error.name]}]"'
-        sys.exit(f"Error: this needs {error.name}. In the optax-ext folder, run: {command}")
+        command = f'pip install ".[{_EXTRA_OF[package]}]"'
+        sys.exit(f"Error: this needs {package}. In the optax-ext folder, run: {command}")
     except OSError as error:
         sys.exit(
             f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"

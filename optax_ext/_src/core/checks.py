@@ -22,6 +22,8 @@ def is_traced(*trees: PyTree) -> bool:
 
 def _as_array(name: str, value: Any, kinds: tuple[Any, ...], needed: str) -> Any:
     array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if isinstance(value, int) and array.dtype == object:
+        raise ValueError(f"{name} must be {needed}, got a whole number of over 64 bits.")
     if not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
         given = "a function" if callable(value) else repr(value)
         raise TypeError(f"{name} must be {needed}, got {given}.")

@@ -32,6 +32,8 @@ def _methods() -> dict[str, Any]:
 def run(plot: Path) -> None:
     if not plot.parent.is_dir():
         raise ValueError(f"--plot is in the folder {plot.parent}, which does not exist.")
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, got {plot.name}.")
     table = flights.load()
     late = float(np.mean(table["label"].to_numpy()))
     constant = -(late * np.log(late) + (1 - late) * np.log(1 - late))

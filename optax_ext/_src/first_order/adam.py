@@ -114,8 +114,8 @@ def scale_by_nadam(
         return peak * (1 - 0.5 * 0.96 ** (step * speed))
 
     def init(params: PyTree) -> NadamState:
-        product = jnp.ones((), widest_real_dtype(params))
-        return NadamState(*_initial_state("nadam", params, mu_dtype), product)
+        moments = _initial_state("nadam", params, mu_dtype)
+        return NadamState(*moments, jnp.ones((), widest_real_dtype(params)))
 
     def update(
         updates: PyTree, state: NadamState, params: PyTree = None, **extra_args: Any

@@ -68,7 +68,8 @@ def numbers(column: pl.Series, what: str) -> np.ndarray:
         word = word.replace(dict.fromkeys(_NO_NUMBER) | {"true": "1", "false": "0"})
         parsed = word.cast(pl.Float64, strict=False)
         for row in (parsed.is_null() & word.is_not_null()).arg_true():
-            raise RowError(row, f"has {text[row][:60]!r} as {what}, which is not a number")
+            fault = f"has {text[row][:60]!r} as {what}, which is not a number such as -1234.5"
+            raise RowError(row, fault)
     return parsed.to_numpy()
 
 

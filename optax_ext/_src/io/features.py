@@ -90,10 +90,11 @@ def layout(features: Features, source: str, width: int, header: Sequence[str] | 
         _refuse_repeats(
             [name for at, name in enumerate(names) if roles.get(at) != "ignore"], source
         )
-    categories = [at for at in range(width) if at not in roles]
-    return Layout(
-        names, label, weight, categories, [at for at in sorted(roles) if roles[at] == "numeric"]
-    )
+    # By name, so that moving a column does not even change how a margin is rounded.
+    order = sorted(range(width), key=names.__getitem__)
+    categories = [at for at in order if at not in roles]
+    numeric = [at for at in order if roles.get(at) == "numeric"]
+    return Layout(names, label, weight, categories, numeric)
 
 
 def _position(role: str, column: Column, source: str, width: int, names: list[str]) -> int:
@@ -104,7 +105,7 @@ def _position(role: str, column: Column, source: str, width: int, names: list[st
             column = int(column)
     if isinstance(column, int) and 0 <= column < width:
         return column
-    known = f"the columns {listed(names)}" if names else f"no header and columns 0 to {width - 1}"
+    known = f"the header {listed(names)}" if names else f"no header and columns 0 to {width - 1}"
     raise ValueError(f"{role} names the column {column!r}, but {source} has {known}.")
 
 

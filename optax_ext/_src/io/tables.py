@@ -16,9 +16,9 @@ _FRAME_CELLS = 2**20  # Hashed at a time.
 
 def from_frame(frame: pl.DataFrame, features: Features, needs_label: bool) -> Iterator[Chunk]:
     columns = _layout(features, "the frame", frame.width, frame.columns, needs_label)
-    for at in {*columns.categories, *columns.numeric, columns.label, columns.weight} - {None}:
-        name, dtype = list(frame.schema.items())[at or 0]
-        if dtype.is_nested() or dtype in (pl.Object, pl.Binary, pl.Duration):
+    used = {*columns.categories, *columns.numeric, columns.label, columns.weight}
+    for at, (name, dtype) in enumerate(frame.schema.items()):
+        if at in used and (dtype.is_nested() or dtype in (pl.Object, pl.Binary, pl.Duration)):
             raise TypeError(f"Column {name!r} has dtype {dtype}: make it text, or ignore it.")
     size = max(_FRAME_CELLS // max(frame.width, 1), 1)
     for start in range(0, frame.height, size):
@@ -59,12 +59,13 @@ def from_records(
 def _check_widths(widths: np.ndarray, width: int, first_line: int) -> None:
     for row in np.flatnonzero(widths != width).tolist():
         count = "1 cell" if widths[row] == 1 else f"{widths[row]} cells"
-        raise RowError(row, f"has {count}, but line {first_line} has {width}")
+        raise RowError(row, f"has {count}, but the table starts on line {first_line} with {width}")
 
 
 def _parsed(block: records.Records, width: int) -> pl.DataFrame:
-    schema = {str(at): pl.String for at in range(width)}
-    frame = pl.read_csv(block.data, has_header=False, separator=block.separator, schema=schema)
+    # Our own header, since Polars takes data that starts with `x^` for zlib.
+    header = block.separator.join(map(str, range(width))) + "\n"
+    frame = pl.read_csv(header.encode() + block.data, separator=block.separator, infer_schema=False)
     if records.LITERAL_QUOTE in block.data:
         return frame.select(pl.all().str.replace_all(records.LITERAL_QUOTE.decode(), '"'))
     return frame

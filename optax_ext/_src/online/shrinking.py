@@ -35,7 +35,7 @@ class ShrinkingRule(Rule):
         self, slots: ShrinkingSlots, weight: Array, grad: Array, clock: Clock
     ) -> ShrinkingSlots:
         stepped = self._settled(slots, clock).plus(-clock.step_size(self.learning_rate) * grad)
-        stamp = Sum(*(jnp.broadcast_to(part, weight.shape) for part in clock.elapsed))
+        stamp = Sum(*(jnp.zeros_like(weight) + part for part in clock.elapsed))
         return ShrinkingSlots(stepped, stamp)
 
     def read(self, slots: ShrinkingSlots, clock: Clock) -> Array:

@@ -184,6 +184,19 @@ def _initial_state(
     )
 
 
+def _check_setting(name: str, value: Any, num_models: int | None, dtype: np.dtype) -> None:
+    if np.shape(value) not in ((), (num_models,)):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but num_models is {num_models}: give a scalar, "
+            "or one value for each model."
+        )
+    if not checks.is_traced(value):
+        size, limits = np.asarray(value, np.float64), np.finfo(dtype)
+        smallest = limits.tiny if name == "learning_rate" else 0  # Two methods divide by it.
+        if np.any((size > 0) & (size < np.inf) & ((size < smallest) | (size > limits.max))):
+            raise ValueError(f"{name} is {value}, which is outside the range of {dtype}.")
+
+
 def linear_learner(
     optimizer: optax.GradientTransformation,
     num_features: int = 2**20,
@@ -233,11 +246,7 @@ def linear_learner(
     if num_models is not None:
         num_models = checks.size("num_models", num_models)
     for name, value in rule.settings().items():
-        if np.shape(value) not in ((), (num_models,)):
-            raise ValueError(
-                f"{name} has shape {np.shape(value)}, but num_models is {num_models}: give a "
-                "scalar, or one value for each model."
-            )
+        _check_setting(name, value, num_models, dtype)
     return LinearLearner(
         num_features=checks.size("num_features", num_features),
         intercept=bool(intercept),

@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)  # For the tests of sharding.
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=30
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets, which are not ours to ship."""
+    folder = Path(os.environ.get("OPTAX_EXT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("OPTAX_EXT_REQUIRE_DATA") else pytest.skip
+        stop(f"no data in {folder}: see docs/contributing.md")
+    return folder
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+    # JAX goes on giving float64 for a NumPy array that a cached trace has closed over.
+    jax.clear_caches()

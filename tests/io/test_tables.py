@@ -1,0 +1,240 @@
+"""CSV, TSV and frames, against Python's `csv` and the reference `xxhash`."""
+
+import csv
+import gzip
+import io
+
+import numpy as np
+import polars as pl
+import pytest
+import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
+from reading import entries, small_blocks
+
+import optax_ext as ox
+from optax_ext._src.io import text
+
+CLEAN = (
+    'label,site,city,hour,seen\n1,a,Zürich,7,true\n0,"b,c",,-9,false\n1,"say ""hi""",Rio,260,true\n'
+)
+
+
+def index(name, cell, bits=20):
+    return (
+        xxhash.xxh3_64_intdigest(cell.encode(), xxhash.xxh3_64_intdigest(name.encode())) % 2**bits
+    )
+
+
+def row(label, **cells):
+    return label, {index(name, cell): 1 for name, cell in cells.items()}
+
+
+EXPECTED = [
+    row(1, site="a", city="Zürich", hour="7", seen="true"),
+    row(0, site="b,c", hour="-9", seen="false"),
+    row(1, site='say "hi"', city="Rio", hour="260", seen="true"),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="log.csv", header=True, **features):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return entries(ox.io.read(tmp_path / name, ox.io.Features(**features), header=header))
+
+    return read
+
+
+def with_separator(separator, **options):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator, **options).writerows(csv.reader(io.StringIO(CLEAN)))
+    return file.getvalue()
+
+
+AS_SAVED = {
+    "clean": CLEAN,
+    "bom": "\ufeff" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old-mac": CLEAN.replace("\n", "\r"),
+    "no-last-newline": CLEAN.strip(),
+    "blank-lines": "\n\n" + CLEAN.replace("\n", "\n \n") + ",,,,\n,,\n",
+    "trailing-separator": CLEAN.replace("\n", ",\n"),
+    "semicolons": with_separator(";"),
+    "tabs": with_separator("\t"),
+    "all-quoted": with_separator(",", quoting=csv.QUOTE_ALL),
+    "padded": CLEAN.replace(",a,", " , a\xa0,")
+    .replace('"b,c"', ' "b,c" ')
+    .replace("site", " site "),
+    "capitals": CLEAN.replace("label,site", "Label,SITE")
+    .replace("true", "TRUE")
+    .replace("false", "False"),
+    "floats": CLEAN.replace("260", "260.0").replace("-9", "-9.00").replace("\n1,", "\n1.0,"),
+    "nan": CLEAN.replace(",,", ",NaN,"),
+    "decomposed": CLEAN.replace("ü", "u\u0308"),
+    "boolean-labels": CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,", "\nfalse,"),
+    "unquoted-quotes": CLEAN.replace('"say ""hi"""', 'say "hi"'),
+}
+
+
+@pytest.mark.parametrize("name", AS_SAVED)
+@pytest.mark.parametrize("block", [1, 2**22])
+def test_a_file_as_users_save_it_gives_the_documented_hashes(name, block, read):
+    with small_blocks(block):
+        assert read(AS_SAVED[name]) == EXPECTED
+
+
+def test_gzip_and_tsv_follow_the_extension(read):
+    assert read(gzip.compress(with_separator("\t").encode()), "LOG.TSV.GZ") == EXPECTED
+
+
+def test_a_typed_frame_equals_its_file():
+    frame = pl.DataFrame(
+        {
+            "seen": [True, False, True],
+            "hour": [7.0, -9.0, 260.0],
+            "city": pl.Series(["Zürich", None, "Rio"], dtype=pl.Categorical),
+            "site": ["a", "b,c", 'say "hi"'],
+            "label": [True, False, True],
+        }
+    )
+    assert entries(ox.io.read(frame)) == EXPECTED
+    floats = pl.DataFrame({"label": [1] * 4, "x": [1e20, 0.5, np.nan, -0.0]})
+    assert entries(ox.io.read(floats)) == [
+        row(1, x=str(10**20)),
+        row(1, x="0.5"),
+        row(1),
+        row(1, x="0"),
+    ]
+
+
+def test_any_text_survives_any_block_size(read):
+    cell = st.text('ab,;"\n é', max_size=6)
+
+    @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=6), st.integers(1, 40))
+    def check(table, block):
+        file = io.StringIO()
+        csv.writer(file).writerows([("p", "label", "q"), *((p, 1, q) for p, q in table)])
+        named = [{"p": p.strip(), "q": q.strip()} for p, q in table]
+        with small_blocks(block):
+            found = read(file.getvalue())
+        assert found == [row(1, **{k: v for k, v in cells.items() if v}) for cells in named]
+
+    check()
+
+
+def test_quotes_inside_cells_are_text(read):
+    content = 'label\tx\n1\t5" disk\n0\t"Yes" he said\n1\t"two\nlines"\n0\t3"\n'
+    cells = ['5" disk', '"Yes" he said', "two\nlines", '3"']
+    assert read(content, "log.tsv") == [row(1 - at % 2, x=cell) for at, cell in enumerate(cells)]
+
+
+def test_text_that_starts_like_zlib(read):
+    assert read("x^2,label\na,1\n") == [row(1, **{"x^2": "a"})]
+
+
+def test_without_a_header_names_skip_the_label(read):
+    expected = row(1, **{"0": "a", "1": "b"})
+    assert (
+        read("a,1,b\n", header=False, label=1)
+        == read("1,a,b\n", header=False, label="0")
+        == [expected]
+    )
+    assert read("a,b\n", header=False) == [(None, expected[1])]
+
+
+def test_numeric_ignored_and_weight_columns(read, tmp_path):
+    content = "id,y,price,w,NA\n1,1, 2.5,2,NA\n2,0,NA,0.5,x\n3,0,-1e-2,1,\n"
+    features = {"label": "Y", "weight": 3, "ignore": "id", "numeric": ["price"], "bits": 12}
+    price, country = index("price", "", 12), index("na", "NA", 12)
+    expected = [(1, {price: 2.5, country: 1}), (0, {index("na", "x", 12): 1}), (0, {price: -0.01})]
+    assert read(content, **features) == expected
+    (rows,) = ox.io.read(tmp_path / "log.csv", ox.io.Features(**features))
+    assert rows.weights.tolist() == [2, 0.5, 1]
+
+
+def test_labels_alone_are_rows_without_features(read):
+    assert read("label\n1\n0\n") == [row(1), row(0)]
+
+
+def test_blocks_are_bounded(tmp_path):
+    (tmp_path / "log.csv").write_text("label,x\n" + "1,abcdefg\n" * 1000)
+    with small_blocks(1000):
+        sizes = [len(rows) for rows in ox.io.read(tmp_path / "log.csv")]
+    assert (sum(sizes), max(sizes)) == (1000, 101)
+
+
+START = 'label,x,n\n1,"two\nlines",1\n\n'  # What follows is on line 5.
+
+
+@pytest.mark.parametrize("block", [1, 2**22])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"0,a", "has 2 cells, but the table starts on line 1 with 3"),
+        (b"0,a,1,", "has 4 cells"),
+        (b"yes,a,1", "has 'yes' as its label"),
+        (b"label,x,n", "has 'label' as its label"),
+        (b",a,1", "has no label"),
+        (b"NaN,a,1", "has no label"),
+        (b"inf,a,1", "has the label inf"),
+        (b'0,a,"1,5"', "has '1,5' as column 'n'"),
+        (b"0,a,1e999", "has the value inf"),
+        (b'0,"open,1', "opens a quoted cell"),
+        (b'0,"open,1\n0,"b",1', "opens a quoted cell"),
+        ("0,café,1".encode("latin-1"), "is not UTF-8"),
+        (b"0,a\0,1", "is not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named(line, message, block, read):
+    with small_blocks(block), pytest.raises(ValueError, match=f"log.csv, line 5 {message}"):
+        read(START.encode() + line + b"\n1,b,2\n", numeric="n")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN, {"label": "click"}, "label names the column 'click'.*'site', 'city'"),
+        (CLEAN, {"ignore": [5]}, "ignore names the column 5"),
+        (CLEAN, {"label": 0, "numeric": "label"}, "both label and numeric"),
+        ("label,a,A\n1,x,y\n", {}, "two columns called 'a'"),
+        (",label\n0,1\n", {}, "column 0, which has no header"),
+        ("1,a\n0,b\n", {"label": 0}, "--no-header"),
+        ("0,1\n0,b\n", {"label": "0"}, "--no-header"),
+        (CLEAN.encode("utf-16"), {}, "line 1 is not UTF-8"),
+        (gzip.compress(CLEAN.encode()), {}, r"end its name in \.gz"),
+        (gzip.compress(CLEAN.encode())[:-12], {"name": "log.csv.gz"}, "cut short"),
+        (CLEAN, {"name": "log.csv.gz"}, "not gzip"),
+        (CLEAN, {"name": "log.txt"}, "--format"),
+        (CLEAN, {"bits": 31}, "bits"),
+    ],
+)
+def test_a_bad_table_is_explained(content, options, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [("a" * 500, "longer than the limit"), ('"' + "a\n" * 500 + '"', "quoted cell")],
+)
+def test_a_record_past_the_limit_is_refused(cell, message, read, monkeypatch):
+    monkeypatch.setattr(text, "LONGEST_RECORD", 100)
+    with small_blocks(10), pytest.raises(ValueError, match=f"line 2 .*{message}"):
+        read(f"label,x\n1,{cell}\n")
+
+
+def test_files_without_headers_must_agree_in_width(tmp_path):
+    (tmp_path / "a.csv").write_text("1,a,b\n")
+    (tmp_path / "b.csv").write_text("1,b\n")
+    with pytest.raises(ValueError, match=r"b\.csv has 2 columns, but .*a\.csv has 3"):
+        list(ox.io.read(sorted(tmp_path.iterdir()), header=False))
+
+
+def test_a_bad_frame_is_explained():
+    with pytest.raises(ValueError, match="frame's row 1 has no label"):
+        list(ox.io.read(pl.DataFrame({"label": [1, None]})))
+    with pytest.raises(TypeError, match="'tags' has dtype List"):
+        list(ox.io.read(pl.DataFrame({"tags": [["a"]]})))
+    with pytest.raises(TypeError, match="Polars DataFrame"):
+        ox.io.read({"label": [1]})

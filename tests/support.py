@@ -1,0 +1,62 @@
+"""What several test files share."""
+
+import jax
+import numpy as np
+import optax
+import scipy.sparse
+
+import optax_ext as ox
+
+# Every method that `linear_learner` takes, with settings under which some weights reach zero.
+RULES = {
+    "simple_truncation": {"learning_rate": 0.1, "threshold": 0.06, "every": 3},
+    "truncated_gradient": {"learning_rate": 0.1, "l1": 0.02, "threshold": 0.15, "every": 3},
+    "fobos": {"learning_rate": 0.1, "l1": 0.02, "l2": 0.05},
+    "rda": {"learning_rate": 1.0, "l1": 0.005, "l2": 0.01, "rho": 0.02},
+    "ftrl": {"learning_rate": 0.3, "beta": 0.5, "l1": 0.4, "l2": 0.5},
+    "sgd": {"learning_rate": 0.1},
+    "adagrad": {"learning_rate": 0.2},
+}
+L1_METHODS = [name for name in RULES if name not in ("sgd", "adagrad")]
+
+
+def rule(name):
+    return getattr(ox, name)(**RULES[name])
+
+
+def path(optimizer, params, gradients):
+    """The parameters after each step, for gradients stacked along their first axis."""
+
+    def step(carry, grads):
+        params, state = carry
+        updates, state = optimizer.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        return (params, state), params
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), gradients)[1]
+
+
+def problem(num_rows=200, num_features=40, density=0.15, seed=0):
+    """Dense `(x, y, weights)`. Some features are rare, and one row is empty."""
+    random = np.random.default_rng(seed)
+    present = random.random((num_rows, num_features)) < density * random.random(num_features) * 2
+    x = np.where(present, random.normal(size=present.shape), 0)
+    x[num_rows // 2] = 0
+    y = x @ random.normal(size=num_features) + random.logistic(0.5, size=num_rows) > 0
+    return x, y.astype(float), random.uniform(0.2, 2, num_rows)
+
+
+def sparse(x, y=None, weights=None):
+    return ox.SparseRows.from_scipy(scipy.sparse.csr_array(x), y, weights=weights)
+
+
+def assert_same(found, expected):
+    """Bit for bit."""
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), found, expected)
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    def check(a, b):
+        np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan=False)
+
+    jax.tree.map(check, found, expected)
