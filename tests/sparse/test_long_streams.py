@@ -24,7 +24,7 @@ def both_precisions(optimizer, prepare, rows, **options):
 
 @pytest.mark.parametrize("name", ["ftrl", "adagrad", "rda", "sgd", "fobos"])
 def test_small_gradients_still_count_after_a_huge_one(name):
-    # The first row takes the sums to 2²⁶ or beyond, and the others each add less than their last bit.
+    # The first row takes the sums past 2²⁶, and each later one adds less than their last bit.
     optimizer = getattr(ox, name)(1e-6 if name in ("sgd", "fobos", "rda") else 1e-3)
     first = ox.SparseRows.from_indices([[0]], [1.0], weights=[LATE])
     rows = ox.SparseRows.from_indices(np.zeros((30_000, 1), int), np.ones(30_000))

@@ -1,5 +1,6 @@
 """Elementwise arithmetic whose value and derivative stay finite at zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,14 +23,21 @@ def abs_sq(x: Array) -> Array:
 # infinite slope by zero, which is NaN. They test for equality, so a NaN operand stays NaN.
 
 
-def safe_sqrt(x: Array) -> Array:
-    """√x, with slope 0 at 0."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+def _root(root: Callable[[Array], Array], x: Array, eps: Scalar | None) -> Array:
+    x = x if eps is None else x + eps
+    if isinstance(eps, float) and eps > 1e-30:  # No guard is needed, and it would cost a tenth.
+        return root(x)
+    return jnp.where(x == 0, 0, root(jnp.where(x == 0, 1, x)))
 
 
-def safe_rsqrt(x: Array) -> Array:
-    """1/√x, or 0 at 0."""
-    return jnp.where(x == 0, 0, lax.rsqrt(jnp.where(x == 0, 1, x)))
+def safe_sqrt(x: Array, eps: Scalar | None = None) -> Array:
+    """√(x + eps), with slope 0 at 0."""
+    return _root(jnp.sqrt, x, eps)
+
+
+def safe_rsqrt(x: Array, eps: Scalar | None = None) -> Array:
+    """1/√(x + eps), or 0 at 0."""
+    return _root(lax.rsqrt, x, eps)
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:

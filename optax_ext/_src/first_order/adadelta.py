@@ -26,7 +26,7 @@ def scale_by_adadelta(
 
     def formula(grad: Array, e_g: Array, e_x: Array, *, rho: Scalar, eps: Scalar) -> list[Array]:
         e_g = moving_average(e_g, abs_sq(grad), rho)
-        direction = grad * safe_sqrt(e_x + eps) * safe_rsqrt(e_g + eps)
+        direction = grad * safe_sqrt(e_x, eps) * safe_rsqrt(e_g, eps)
         return [direction, e_g, moving_average(e_x, abs_sq(direction), rho)]
 
     def init(params: PyTree) -> AdadeltaState:

@@ -32,7 +32,7 @@ def scale_by_adagrad(
 
     def formula(grad: Array, sum_of_squares: Array, *, eps: Scalar) -> tuple[Array, Array]:
         sum_of_squares = sum_of_squares + abs_sq(grad)
-        return grad * safe_rsqrt(sum_of_squares + eps), sum_of_squares
+        return grad * safe_rsqrt(sum_of_squares, eps), sum_of_squares
 
     def init(params: PyTree) -> AdagradState:
         checks.parameters("adagrad", params, allow_complex=True)
@@ -66,7 +66,7 @@ class Adagrad(Rule):
 
     def write(self, slots: AdagradSlots, weight: Array, grad: Array, clock: Clock) -> AdagradSlots:
         sum_of_squares = slots.sum_of_squares.plus(grad * grad)
-        direction = grad * safe_rsqrt(sum_of_squares.high + self.eps)
+        direction = grad * safe_rsqrt(sum_of_squares.high, self.eps)
         step = -clock.step_size(self.learning_rate) * direction
         return AdagradSlots(slots.weight.plus(step), sum_of_squares)
 

@@ -44,7 +44,7 @@ def scale_by_rmsprop(
             # Rounding can take the variance of a steady gradient below zero.
             spread = jnp.maximum(spread - abs_sq(means[0] / total), 0)
         if eps_in_sqrt:
-            return [grad * safe_rsqrt(spread + eps), nu, *means]
+            return [grad * safe_rsqrt(spread, eps), nu, *means]
         return [safe_divide(grad, safe_sqrt(spread) + eps), nu, *means]
 
     def init(params: PyTree) -> RmspropState:
