@@ -1,0 +1,63 @@
+"""Users' checkpoints must open in every later release.
+
+`stored_states.json` holds the leaves of each released state, by path, two steps into a run. Entries
+are only ever added: `python tests/test_stored_states.py` adds those of new methods.
+"""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import RULES, assert_close, rule
+from test_contract import CASES, Case, step
+
+import optax_ext as ox
+
+STORED = Path(__file__).with_name("stored_states.json")
+GRADIENTS = np.array([[1.5, -0.25], [0.75, 0], [-0.5, 2]], np.float32)
+ROWS = ox.SparseRows.from_indices([[0, 1], [0, -1], [1, 0]], [1, 1, 0])
+
+
+def of_transformation(case):
+    optimizer, params = case.build(), jnp.array([0.5, -1.0])
+    return (params, optimizer.init(params)), lambda run, at: step(optimizer, *run, GRADIENTS[at])
+
+
+def of_learner(name):
+    learner = ox.linear_learner(rule(name), 2)
+    return learner.init(), lambda state, at: learner.learn(state, ROWS[at : at + 1])[0]
+
+
+RUNS = {"-".join([n, *options]): (of_transformation, Case.of(n, options)) for n, options in CASES}
+RUNS |= {f"linear_learner-{name}": (of_learner, name) for name in RULES}
+
+
+def halfway(name):
+    """What a user would save after two steps, and the function that takes the third."""
+    start, advance = RUNS[name][0](RUNS[name][1])
+    return advance(advance(start, 0), 1), lambda run: advance(run, 2)
+
+
+def by_path(tree):
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path): [leaf.dtype.name, leaf.tolist()] for path, leaf in leaves}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_state_continues_like_an_unbroken_run(name):
+    stored, (unbroken, last_step) = json.loads(STORED.read_text())[name], halfway(name)
+    assert list(stored) == list(by_path(unbroken))
+    leaves = [jnp.asarray(values, dtype) for dtype, values in stored.values()]
+    restored = jax.tree.unflatten(jax.tree.structure(unbroken), leaves)
+    assert jax.eval_shape(lambda: restored) == jax.eval_shape(lambda: unbroken)
+    assert_close(last_step(restored), last_step(unbroken))
+
+
+if __name__ == "__main__":
+    states = json.loads(STORED.read_text())
+    states |= {name: by_path(halfway(name)[0]) for name in RUNS if name not in states}
+    lines = (f"{json.dumps(name)}: {json.dumps(state)}" for name, state in states.items())
+    STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
