@@ -65,6 +65,13 @@ def test_each_loss_is_reported(files, loss, slope, value):
     assert (trained.auc is None) == (slope != "hinge")
 
 
+def test_the_progress_bar_is_shown_on_request(files, capsys):
+    ox.io.train(files, rule("ftrl"), FEATURES)
+    assert capsys.readouterr() == ("", "")
+    ox.io.train(files, rule("ftrl"), FEATURES, progress=True)
+    assert "0%|" in capsys.readouterr().err
+
+
 def test_one_class_has_no_auc(tmp_path):
     (tmp_path / "log.svm").write_text("1 1:1\n1 2:1\n")
     assert ox.io.train(tmp_path / "log.svm", rule("ftrl"), FEATURES).auc is None

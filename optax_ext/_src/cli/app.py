@@ -2,6 +2,7 @@
 
 import enum
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -90,7 +91,7 @@ def train(
         loss=loss,
         intercept=not no_intercept,
         batch_size=batch_size,
-        progress=True,
+        progress=sys.stderr.isatty(),
     )
     summary = {
         name: getattr(trained, name) for name in ("rows", "loss", "auc", "nonzero", "seconds")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import optax
 from jax import Array
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from optax_ext._src.io.chunks import in_whole_batches
 from optax_ext._src.io.features import Features
@@ -62,7 +62,7 @@ def train(
 
     `source`, `features`, `format` and `header` are as in `ox.io.read`, and the rest as in
     `ox.linear_learner`. A bad row, or a step that is not finite, raises `ValueError`, which names
-    the file and the line. `progress` shows a bar on a terminal or in a notebook.
+    the file and the line. `progress` shows a bar on standard error.
 
     Example:
         >>> import polars as pl
@@ -82,8 +82,10 @@ def train(
     )
     state, scores = learner.init(), Scores(learner._loss, num_models or 1)
     num_rows, negative_label = 0, None
-    unit, hidden = "B" if reader.frame is None else " rows", None if progress else True
-    with tqdm(total=reader.size, unit=unit, unit_scale=True, leave=False, disable=hidden) as bar:
+    unit = "B" if reader.frame is None else " rows"
+    with tqdm(
+        total=reader.size, unit=unit, unit_scale=True, leave=False, disable=not progress
+    ) as bar:
         for rows, places in in_whole_batches(reader.chunks(True, bar.update), learner.batch_size):
             with places.in_errors():
                 if learner._loss.binary:
