@@ -129,6 +129,11 @@ def test_quotes_inside_cells_are_text(read):
     assert read(content, "log.tsv") == [row(1 - at % 2, x=cell) for at, cell in enumerate(cells)]
 
 
+def test_a_frame_whose_names_look_like_patterns():
+    frame = pl.DataFrame({"*": [" a"], "^b.*$": [1.0], "label": [1]})
+    assert entries(ox.io.read(frame)) == [row(1, **{"*": "a", "^b.*$": "1"})]
+
+
 def test_text_that_starts_like_zlib(read):
     assert read("x^2,label\na,1\n") == [row(1, **{"x^2": "a"})]
 

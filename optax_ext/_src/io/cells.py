@@ -3,7 +3,7 @@
 Users' models are indexed by these hashes, so what is hashed here may never change.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,13 @@ import polars_hash
 
 from optax_ext._src.sparse.rows import RowError
 
-_NOT_A_NUMBER = ["", "NaN", "nan", "NAN"]
+_RESPELT = {
+    **dict.fromkeys(["", "NaN", "nan", "NAN"]),
+    **dict.fromkeys(["True", "TRUE"], "true"),
+    **dict.fromkeys(["False", "FALSE"], "false"),
+}
+# Matches cells, joined by newlines, of which `_cleaned` may change one.
+_SUSPECT = rf"(?m)[^ -~\n]|^ | $|\.0+$|^(?:{'|'.join(_RESPELT)})$"
 # Among categories these may be real names, such as Namibia's.
 _NO_NUMBER = ["", "nan", "na", "n/a", "#n/a", "null", "none", r"\n"]
 
@@ -26,35 +32,33 @@ def seeds(names: Sequence[str]) -> list[int]:
     return frame.select(_xxh3(pl.col("name"), 0)).to_series().to_list()
 
 
-def index(text: pl.Expr, seed: int, num_features: int) -> pl.Expr:
-    """The feature's place in the table, or −1 for a null."""
-    return (_xxh3(text, seed) % num_features).cast(pl.Int32).fill_null(-1)
+def indices(texts: pl.DataFrame, seeds: Sequence[int], num_features: int) -> np.ndarray:
+    """Each cell's place in the table, or −1 for a null."""
+    hashes = (_xxh3(pl.nth(at), seed) & (num_features - 1) for at, seed in enumerate(seeds))
+    return texts.select(index.cast(pl.Int32).fill_null(-1) for index in hashes).to_numpy()
 
 
-def category(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+def categories(frame: pl.DataFrame) -> pl.DataFrame:
     """The text to hash, or null for a cell that is no feature."""
+    texts = frame.select(_text(pl.nth(at), dtype) for at, dtype in enumerate(frame.dtypes))
+    # Cleaning costs 20 times the hash, so it is spent on the distinct cells of suspect columns.
+    suspect = texts.select(pl.all().str.join("\n").str.contains(_SUSPECT))
+    return texts.with_columns(_cleaned(texts[flag.name]) for flag in suspect if flag.item())
+
+
+def _text(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     text = column.cast(pl.String)
-    if dtype.is_float():  # A large whole float prints with an exponent.
-        whole = column.cast(pl.Float64).cast(pl.Int128, strict=False).cast(pl.String)
-        text = pl.when(column == column.floor()).then(whole.fill_null(text)).otherwise(text)
-    return text.map_batches(_unless_plain(_canonical), pl.String, is_elementwise=True)
+    if not dtype.is_float():
+        return text
+    # A large whole float prints with an exponent.
+    whole = column.cast(pl.Float64).cast(pl.Int128, strict=False).cast(pl.String)
+    return pl.when(column == column.floor()).then(whole.fill_null(text)).otherwise(text)
 
 
-def _canonical(text: pl.Series) -> pl.Series:
-    text = text.str.strip_chars().str.normalize("NFC").str.replace(r"^(-?[0-9]+)\.0+$", "$1")
-    booleans = {spelt: word for word in ("true", "false") for spelt in (word.title(), word.upper())}
-    return text.replace(dict.fromkeys(_NOT_A_NUMBER) | booleans)
-
-
-def _unless_plain(clean: Callable[[pl.Series], pl.Series]) -> Callable[[pl.Series], pl.Series]:
-    """Most columns of a log need no cleaning, and finding that out is much quicker."""
-
-    def cleaned(text: pl.Series) -> pl.Series:
-        joined = "\n" + text.str.join("\n") + "\n"
-        suspect = r"[^!-~\n]|\.0|\n(?:|NaN|nan|NAN|True|TRUE|False|FALSE)\n"
-        return clean(text) if joined.str.contains(suspect).item() else text
-
-    return cleaned
+def _cleaned(text: pl.Series) -> pl.Series:
+    distinct = text.drop_nulls().unique()
+    clean = distinct.str.strip_chars().str.normalize("NFC").str.replace(r"^(-?[0-9]+)\.0+$", "$1")
+    return text.replace(distinct, clean.replace(_RESPELT))
 
 
 def numbers(column: pl.Series, what: str) -> np.ndarray:

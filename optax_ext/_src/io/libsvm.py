@@ -15,12 +15,12 @@ def from_blocks(
 ) -> Iterator[Chunk]:
     for first_line, block in blocks:
         lines = pl.Series([block.decode()]).str.split("\n").explode()
-        words = lines.str.replace("#.*", "").str.extract_all(r"\S+")
-        kept = (words.list.len() > 0).arg_true()
+        lines = lines.str.replace("#.*", "").str.replace_all("\t", " ").str.strip_chars()
+        kept = (lines != "").arg_true()
         if len(kept):
             places = Places.of(f"{source}, line", first_line + kept.to_numpy().astype(np.int64))
             with places.in_errors():
-                rows = _rows(words.gather(kept), num_features)
+                rows = _rows(lines.gather(kept).str.split(" "), num_features)
             yield Chunk(rows, places)
 
 
@@ -31,7 +31,7 @@ def _rows(words: pl.Series, num_features: int) -> SparseRows:
         pl.DataFrame({"word": words.list.slice(1)})
         .with_row_index("row")
         .explode("word")
-        .filter(~word.str.starts_with("qid:"))
+        .filter(word != "", ~word.str.starts_with("qid:"))
         .with_columns(
             word.str.splitn(":", 2).struct.rename_fields(["index", "value"]).struct.unnest()
         )

@@ -103,24 +103,27 @@ def _hashed(frame: pl.DataFrame, columns: Layout, num_features: int) -> SparseRo
         return None if at is None else cells.required_numbers(frame.to_series(at), what)
 
     y, weights = required(columns.label, "label"), required(columns.weight, "weight")
-    used, seeds, dtypes = (
-        columns.categories + columns.numeric,
-        cells.seeds(columns.names),
-        frame.dtypes,
+    _refuse_unnamed(
+        frame, (at for at in columns.categories + columns.numeric if not columns.names[at])
     )
-    _refuse_unnamed(frame, (at for at in used if not columns.names[at]))
-    texts = [cells.category(pl.nth(at), dtypes[at]) for at in columns.categories]
-    texts += [pl.repeat("", pl.len())] * len(columns.numeric)
-    indices = np.zeros((frame.height, 0), np.int32)
-    if used:
-        pairs = zip(used, texts, strict=True)
-        hashes = (cells.index(text, seeds[at], num_features).alias(str(at)) for at, text in pairs)
-        indices = frame.select(hashes).to_numpy(order="c", writable=True)
-    values = np.ones(indices.shape) if columns.numeric else None
-    for place, at in enumerate(columns.numeric, len(columns.categories)):
-        assert values is not None
+    seeds, width = cells.seeds(columns.names), len(columns.categories)
+    indices = np.empty((frame.height, width + len(columns.numeric)), np.int32)
+    if width:
+        # By position, since Polars reads a name such as `*` as a pattern.
+        texts = cells.categories(
+            pl.DataFrame({str(at): frame.to_series(at) for at in columns.categories})
+        )
+        indices[:, :width] = cells.indices(
+            texts, [seeds[at] for at in columns.categories], num_features
+        )
+    if not columns.numeric:
+        return SparseRows.from_indices(indices, y, weights=weights)
+    values = np.ones(indices.shape)
+    for place, at in enumerate(columns.numeric, width):
         values[:, place] = cells.numbers(frame.to_series(at), f"column {columns.names[at]!r}")
-        indices[np.isnan(values[:, place]), place] = -1
+    empty = pl.DataFrame({str(at): [""] for at in columns.numeric})
+    indices[:, width:] = cells.indices(empty, [seeds[at] for at in columns.numeric], num_features)
+    indices[np.isnan(values)] = -1
     return SparseRows.from_indices(indices, y, values=values, weights=weights)
 
 
