@@ -285,6 +285,16 @@ def test_names_a_bad_hyperparameter(case, bad):
             case.build(**{key: bad})
 
 
+def test_an_impossible_traced_hyperparameter_is_reported(case):
+    @jax.jit
+    def status(reals):
+        return ox.stream(lambda w, y: (w - y) ** 2, 0.0, case.build(**reals), jnp.ones(3)).status
+
+    assert status(case.reals) == ox.Status.RUNNING
+    for key in case.reals:
+        assert status(case.reals | {key: -1.0}) == ox.Status.NONFINITE, key
+
+
 def test_works_in_a_chain(case):
     found = trained(optax.chain(optax.scale(2.0), case.build()))
     doubled = [optax.tree.scale(2.0, tree(seed)) for seed in (1, 2, 3)]

@@ -61,6 +61,13 @@ def test_flags_reach_the_library(command, flags, optimizer, options):
         assert summary[name] == getattr(trained, name)
 
 
+def test_separator_quoting_and_a_column_without_a_header(command, tmp_path):
+    (tmp_path / "odd.csv").write_text('\tlabel\tq\n0\t1\t"a\n1\t0\tb"\n')
+    flags = ["--separator", "\\t", "--no-quoting", "--ignore", "", "--json"]
+    summary = json.loads(command("train", "odd.csv", *flags)[1])
+    assert (summary["rows"], summary["nonzero"]) == (2, 2)
+
+
 def test_the_summary_is_readable(command):
     code, output = command("train", "log.csv", "--l1", 1e6, "--no-intercept", "--ignore", "id,w")
     lines = [" ".join(line.split()) for line in output.splitlines()]

@@ -117,6 +117,13 @@ def test_adam_in_half_precision_survives_a_gradient_whose_square_overflows():
     assert found[0].tolist() == [-0.5, -0.5]
 
 
+@pytest.mark.parametrize("gradient", [np.float16(1e4), np.float32(1e5)])
+def test_momentum_in_half_precision_survives_a_direction_that_overflows(gradient):
+    found = path(ox.momentum(1e-4), jnp.zeros((), jnp.float16), jnp.full(20, gradient))
+    expected = textbook.path(textbook.momentum(0.0, 1e-4), [float(gradient)] * 20)
+    assert_close(np.float32(found), expected, 1e-2)
+
+
 def test_centred_rmsprop_is_finite_on_a_steady_gradient():
     steady = jnp.tile(jnp.linspace(100.0, 900.0, 50), (400, 1))
     assert np.isfinite(path(ox.rmsprop(0.1, centered=True), jnp.zeros(50), steady)).all()

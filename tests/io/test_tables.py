@@ -39,9 +39,17 @@ EXPECTED = [
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="log.csv", header=True, **features):
+    def read(content, name="log.csv", header=True, separator=None, quoting=True, **features):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return entries(ox.io.read(tmp_path / name, ox.io.Features(**features), header=header))
+        return entries(
+            ox.io.read(
+                tmp_path / name,
+                ox.io.Features(**features),
+                header=header,
+                separator=separator,
+                quoting=quoting,
+            )
+        )
 
     return read
 
@@ -134,6 +142,66 @@ def test_a_frame_whose_names_look_like_patterns():
     assert entries(ox.io.read(frame)) == [row(1, **{"*": "a", "^b.*$": "1"})]
 
 
+def test_stray_quotes_in_tsv_never_swallow_rows(read):
+    content = 'label\tq\tc\n1\t"best tv\tx\n0\tfoo\tx\n0\ttv 55"\tx\n'
+    with pytest.raises(ValueError, match=r"lines 2 to 4 could be separate rows.*--no-quoting"):
+        read(content, "log.tsv")
+    expected = [row(1, q='"best tv', c="x"), row(0, q="foo", c="x"), row(0, q='tv 55"', c="x")]
+    assert read(content, "log.tsv", quoting=False) == expected
+
+
+def test_the_separator_is_the_one_that_the_lines_agree_on(read):
+    found = read("1,Linux; Android; K\n0,curl\n", header=False, label=0)
+    assert found == [row(1, **{"0": "Linux; Android; K"}), row(0, **{"0": "curl"})]
+    assert read("label;a,b\n1;c,d\n", separator=";") == [row(1, **{"a,b": "c,d"})]
+
+
+@pytest.mark.parametrize(
+    ("number", "text", "spellings"),
+    [
+        (1e5, "100000", ["1e+05", "1.00E+05", "100000.0"]),
+        (1e23, "1" + "0" * 23, ["1e+23"]),
+        (1.5e-7, "0.00000015", ["1.5e-07", "1.5e-7"]),
+        (-0.0, "0", ["-0.0", "-0", "0e+00"]),
+    ],
+)
+def test_a_number_has_one_hash_however_it_is_spelt(number, text, spellings, read):
+    assert entries(ox.io.read(pl.DataFrame({"x": [number]}))) == [row(None, x=text)]
+    for spelling in [text, *spellings]:
+        assert read(f"x\n{spelling}\n") == [row(None, x=text)]
+
+
+def test_names_that_look_like_numbers_stay_apart(read):
+    cells = ["12e34", "007", "1.10", "1.1"]
+    assert read("x\n" + "\n".join(cells)) == [row(None, x=cell) for cell in cells]
+
+
+@pytest.mark.parametrize("block", [1, 2**22])
+def test_without_labels_a_row_of_empty_cells_keeps_its_place(block, read):
+    with small_blocks(block):
+        found = read(",\na,b\nx,\n,\n\nz,\n", label="click", weight="w")
+        assert read("a\nx\n\nz\n") == found
+    assert found == [row(None, a="x"), row(None), row(None, a="z")]
+
+
+def test_a_saved_row_index_can_be_ignored(read):
+    assert read(",0,label\n7,a,1\n", ignore="") == [row(1, **{"0": "a"})]
+
+
+def test_files_may_move_and_add_named_columns_but_not_change_their_meaning(tmp_path):
+    def read(second, **features):
+        (tmp_path / "a.csv").write_text("click,mobile,site\n1,0,x\n")
+        (tmp_path / "b.csv").write_text(second)
+        return entries(ox.io.read(sorted(tmp_path.iterdir()), ox.io.Features(**features)))
+
+    moved = "mobile,click,new\n0,1,y\n"
+    assert read(moved, label="click")[1] == row(1, mobile="0", new="y")
+    with pytest.raises(ValueError, match=r"label columns of .*b\.csv are 'mobile', but .*'click'"):
+        read(moved, label=0)
+    with pytest.raises(ValueError, match=r"category columns of .*b\.csv are 'other'"):
+        read("click,other\n1,y\n", label="click")
+
+
 def test_text_that_starts_like_zlib(read):
     assert read("x^2,label\na,1\n") == [row(1, **{"x^2": "a"})]
 
@@ -199,7 +267,10 @@ def test_a_bad_line_is_named(line, message, block, read):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (CLEAN, {"label": "click"}, "label names the column 'click'.*'site', 'city'"),
+        (CLEAN, {"numeric": "price"}, "numeric names the column 'price'.*'site', 'city'"),
+        ("1,a,5\n0,b,x7\n", {"header": False, "label": 0, "numeric": 2}, "'x7' as column 2"),
+        ("Report\n" + CLEAN, {}, "line 2 has 5 cells, but the table starts on line 1 with 1"),
+        (CLEAN, {"separator": "ab"}, "separator must be"),
         (CLEAN, {"ignore": [5]}, "ignore names the column 5"),
         (CLEAN, {"label": 0, "numeric": "label"}, "both label and numeric"),
         ("label,a,A\n1,x,y\n", {}, "two columns called 'a'"),
@@ -207,7 +278,7 @@ def test_a_bad_line_is_named(line, message, block, read):
         ("1,a\n0,b\n", {"label": 0}, "--no-header"),
         ("0,1\n0,b\n", {"label": "0"}, "--no-header"),
         (CLEAN.encode("utf-16"), {}, "line 1 is not UTF-8"),
-        (gzip.compress(CLEAN.encode()), {}, r"end its name in \.gz"),
+        (gzip.compress(CLEAN.encode()), {}, r"name it \*\.gz"),
         (gzip.compress(CLEAN.encode())[:-12], {"name": "log.csv.gz"}, "cut short"),
         (CLEAN, {"name": "log.csv.gz"}, "not gzip"),
         (CLEAN, {"name": "log.txt"}, "--format"),
@@ -232,7 +303,7 @@ def test_a_record_past_the_limit_is_refused(cell, message, read, monkeypatch):
 def test_files_without_headers_must_agree_in_width(tmp_path):
     (tmp_path / "a.csv").write_text("1,a,b\n")
     (tmp_path / "b.csv").write_text("1,b\n")
-    with pytest.raises(ValueError, match=r"b\.csv has 2 columns, but .*a\.csv has 3"):
+    with pytest.raises(ValueError, match=r"b\.csv are '0', '1', but .*a\.csv are '0', '1', '2'"):
         list(ox.io.read(sorted(tmp_path.iterdir()), header=False))
 
 
@@ -241,5 +312,7 @@ def test_a_bad_frame_is_explained():
         list(ox.io.read(pl.DataFrame({"label": [1, None]})))
     with pytest.raises(TypeError, match="'tags' has dtype List"):
         list(ox.io.read(pl.DataFrame({"tags": [["a"]]})))
+    with pytest.raises(TypeError, match="'at' has dtype Datetime"):
+        list(ox.io.read(pl.DataFrame({"at": pl.Series([0], dtype=pl.Datetime)})))
     with pytest.raises(TypeError, match="Polars DataFrame"):
         ox.io.read({"label": [1]})

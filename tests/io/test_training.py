@@ -1,4 +1,7 @@
+import pickle
+
 import numpy as np
+import polars as pl
 import pytest
 import textbook
 from reading import small_blocks
@@ -70,6 +73,19 @@ def test_the_progress_bar_is_shown_on_request(files, capsys):
     assert capsys.readouterr() == ("", "")
     ox.io.train(files, rule("ftrl"), FEATURES, progress=True)
     assert "0%|" in capsys.readouterr().err
+
+
+def test_new_rows_are_hashed_as_in_training_or_refused():
+    frame = pl.DataFrame({"click": [1, 0] * 50, "site": ["a", "b"] * 50})
+    trained = ox.io.train(frame, ox.ftrl(1.0), ox.io.Features(label="click", bits=8))
+    trained = pickle.loads(pickle.dumps(trained))
+    (rows,) = ox.io.read(frame[:2].drop("click"), trained.features)
+    assert np.sign(trained.learner.predict(trained.state, rows)).tolist() == [1, -1]
+    (rows,) = ox.io.read(frame[:2].drop("click"), ox.io.Features(bits=6))
+    with pytest.raises(ValueError, match="hashed into 64 features, but the learner has 256"):
+        trained.learner.predict(trained.state, rows[:1])
+    with pytest.raises(ValueError, match=r"label names the column 'click'.*'site'"):
+        ox.io.train(frame.drop("click"), ox.ftrl(1.0), trained.features)
 
 
 def test_one_class_has_no_auc(tmp_path):

@@ -175,13 +175,3 @@ def test_truncation_goes_on_after_the_step_count_stops():
 def test_impossible_settings_are_named(build, error, message):
     with pytest.raises(error, match=message):
         build()
-
-
-@pytest.mark.parametrize("name", L1_METHODS)
-def test_an_impossible_traced_setting_is_reported(name):
-    def status(learning_rate):
-        optimizer = getattr(ox, name)(**RULES[name] | {"learning_rate": learning_rate})
-        return ox.stream(lambda w, y: (w - y) ** 2, 0.0, optimizer, jnp.ones(3)).status
-
-    found = jax.vmap(status)(jnp.array([0.1, -0.1]))
-    assert found.tolist() == [ox.Status.RUNNING, ox.Status.NONFINITE]

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
-from support import assert_close, assert_same, rule
+from support import RULES, assert_close, assert_same, rule
 
 import optax_ext as ox
 
@@ -95,6 +95,29 @@ def test_predict_never_clamps_an_index():
     with pytest.raises(ValueError, match="Row 1 has the index 8"):
         learner.predict(learner.init(), rows)
     assert np.isnan(jax.jit(learner.predict)(learner.init(), rows)).tolist() == [False, True]
+
+
+def test_a_huge_concrete_index_does_not_wrap_beside_traced_values():
+    learner = ox.linear_learner(rule("sgd"), 8)
+
+    def learn(values):
+        rows = ox.SparseRows.from_indices(np.array([[2**32 + 3]]), [1], values=values)
+        return learner.learn(learner.init(), rows)[0]
+
+    assert jax.jit(learn)(np.ones((1, 1))).status == ox.Status.INVALID_INPUT
+
+
+@pytest.mark.parametrize(
+    "setting", [{"threshold": -1.0}, {"every": 0}, {"learning_rate": -1.0}], ids=str
+)
+@pytest.mark.parametrize("name", ["simple_truncation", "truncated_gradient"])
+def test_an_impossible_traced_setting_is_recorded(name, setting):
+    def learn(setting):
+        learner = ox.linear_learner(getattr(ox, name)(**RULES[name] | setting), 8)
+        return learner.learn(learner.init(), rows_without(0))[0]
+
+    state = jax.jit(learn)(setting)
+    assert (state.status, state.first_bad_row) == (ox.Status.NONFINITE, 0)
 
 
 def test_a_negative_count_is_no_poisson_label():

@@ -106,6 +106,15 @@ def test_a_sweep_gives_each_model_alone(batch_size):
         assert_same_model(tuple(array[..., model] for array in found), expected, 1e-5)
 
 
+@pytest.mark.parametrize("scales", [1.0, np.array([0.5, 1.0, 2.0])], ids=["shared", "each"])
+def test_a_sweep_takes_a_schedule(scales):
+    schedule = optax.cosine_onecycle_schedule(200, 0.3)
+    optimizer = ox.fobos(lambda count: schedule(count) * scales, l1=[0.0, 0.01, 0.02])
+    margins = learnt(ox.linear_learner(optimizer, 40, num_models=3), ROWS)[0]
+    expected = textbook.linear("fobos", {"learning_rate": schedule, "l1": 0.01}, X, Y, WEIGHTS)[0]
+    assert_close(margins[:, 1], expected)
+
+
 def test_hyperparameters_may_be_traced():
     def margins(l1):
         return learnt(ox.linear_learner(ox.ftrl(0.3, l1=l1), 40), ROWS)[0]

@@ -38,7 +38,8 @@ def _option(help: str, metavar: str | None = None) -> Any:
 
 
 def _columns(lists: list[str] | None) -> list[str]:
-    return [name for names in lists or () for name in names.split(",") if name.strip()]
+    """An empty argument names the columns with no header. A stray comma names nothing."""
+    return [name for names in lists or () for name in names.split(",") if name.strip() or not names]
 
 
 @app.command()
@@ -48,6 +49,8 @@ def train(
     label: Annotated[str | None, _option("By default, the column called label.", "COL")] = None,
     weight: Annotated[str | None, _option("A column of row weights.", "COL")] = None,
     no_header: Annotated[bool, typer.Option("--no-header", help="The first line is data.")] = False,
+    separator: Annotated[str | None, _option("Between cells, such as ; or \\t.", "CHAR")] = None,
+    no_quoting: Annotated[bool, typer.Option("--no-quoting", help="Quotes are text.")] = False,
     ignore: Annotated[list[str] | None, _option("Columns to leave out.", "COLS")] = None,
     numeric: Annotated[list[str] | None, _option("Columns that are numbers.", "COLS")] = None,
     bits: Annotated[int, _option("Hash into 2**bits weights, from 1 to 30.")] = 20,
@@ -88,6 +91,8 @@ def train(
         features,
         format=format,
         header=not no_header,
+        separator={"\\t": "\t", "\\x01": "\x01"}.get(separator or "", separator),
+        quoting=not no_quoting,
         loss=loss,
         intercept=not no_intercept,
         batch_size=batch_size,

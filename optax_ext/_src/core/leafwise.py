@@ -31,6 +31,16 @@ def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
+def widened(tree: PyTree) -> PyTree:
+    """Half-precision leaves as float32. Any other leaf, array or not, stays as it is."""
+
+    def widen(leaf: Any) -> Any:
+        is_half = getattr(leaf, "dtype", None) in (jnp.float16, jnp.bfloat16)
+        return leaf.astype(jnp.float32) if is_half else leaf
+
+    return jax.tree.map(widen, tree)
+
+
 def accumulators(params: PyTree, fill: Scalar = 0, *, real: bool = False, dtype: Any = None) -> Any:
     """One array for each parameter, sharded like it: at least float32, unless `dtype` is given."""
 

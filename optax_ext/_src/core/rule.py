@@ -47,7 +47,13 @@ class Clock(NamedTuple):
 
     def step_size(self, learning_rate: ScalarOrSchedule) -> Array:
         """η for the step that is about to be taken."""
-        value = learning_rate(self.count) if callable(learning_rate) else learning_rate
+        if not callable(learning_rate):
+            value = learning_rate
+        elif self.count.ndim == 0:
+            value = learning_rate(self.count)
+        else:  # A schedule takes one count, and gives one rate or one for each model.
+            value = jax.vmap(learning_rate)(self.count)
+            value = value if value.ndim == 1 else jnp.diagonal(value)
         return jnp.asarray(value, self.elapsed.high.dtype)
 
 

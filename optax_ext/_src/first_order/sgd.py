@@ -8,7 +8,7 @@ from jax import Array
 
 from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
-from optax_ext._src.core.leafwise import accumulators, map_leaves
+from optax_ext._src.core.leafwise import accumulators, map_leaves, widened
 from optax_ext._src.core.rule import SUM, Clock, Rule, carrying, rule_class
 from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 
@@ -117,7 +117,18 @@ def finished(
     learning_rate: ScalarOrSchedule, *directions: optax.GradientTransformation
 ) -> optax.GradientTransformationExtraArgs:
     """Chains directions and the step `−η`. A missing rate would step uphill, so it is refused."""
-    return optax.chain(*directions, scale_by_learning_rate(checks.rate(learning_rate)))
+    chain = optax.chain(*directions, scale_by_learning_rate(checks.rate(learning_rate)))
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, PyTree]:
+        # In float16, a direction can overflow where the step does not.
+        steps, state = chain.update(widened(updates), state, widened(params), **extra_args)
+        return map_leaves(lambda step: (step,), steps, updates if params is None else params)[
+            0
+        ], state
+
+    return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
 def sgd(

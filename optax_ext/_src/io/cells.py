@@ -3,6 +3,7 @@
 Users' models are indexed by these hashes, so what is hashed here may never change.
 """
 
+import decimal
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,9 +16,12 @@ _RESPELT = {
     **dict.fromkeys(["", "NaN", "nan", "NAN"]),
     **dict.fromkeys(["True", "TRUE"], "true"),
     **dict.fromkeys(["False", "FALSE"], "false"),
+    "-0": "0",
 }
+# Only with a signed exponent, since `12e34` may be a hexadecimal name.
+_SCIENTIFIC = r"^-?[0-9](?:\.[0-9]{1,20})?[eE][+-][0-9]{1,3}$"
 # Matches cells, joined by newlines, of which `_cleaned` may change one.
-_SUSPECT = rf"(?m)[^ -~\n]|^ | $|\.0+$|^(?:{'|'.join(_RESPELT)})$"
+_SUSPECT = rf"(?m)[^ -~\n]|^ | $|\.0+$|[eE][+-][0-9]+$|^(?:{'|'.join(_RESPELT)})$"
 # Among categories these may be real names, such as Namibia's.
 _NO_NUMBER = ["", "nan", "na", "n/a", "#n/a", "null", "none", r"\n"]
 
@@ -26,14 +30,9 @@ def _xxh3(text: pl.Expr, seed: int) -> pl.Expr:
     return polars_hash.NonCryptographicHashingNameSpace(text).xxh3_64(seed=seed)
 
 
-def seeds(names: Sequence[str]) -> list[int]:
-    """Each column's seed: the hash of its name."""
-    frame = pl.DataFrame({"name": names}, {"name": pl.String})
-    return frame.select(_xxh3(pl.col("name"), 0)).to_series().to_list()
-
-
-def indices(texts: pl.DataFrame, seeds: Sequence[int], num_features: int) -> np.ndarray:
-    """Each cell's place in the table, or −1 for a null."""
+def indices(texts: pl.DataFrame, names: Sequence[str], num_features: int) -> np.ndarray:
+    """Each cell's place in the table, or −1 for a null. Its column's name gives the seed."""
+    seeds = pl.DataFrame({"name": names}).select(_xxh3(pl.col("name"), 0)).to_series()
     hashes = (_xxh3(pl.nth(at), seed) & (num_features - 1) for at, seed in enumerate(seeds))
     return texts.select(index.cast(pl.Int32).fill_null(-1) for index in hashes).to_numpy()
 
@@ -48,17 +47,16 @@ def categories(frame: pl.DataFrame) -> pl.DataFrame:
 
 def _text(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     text = column.cast(pl.String)
-    if not dtype.is_float():
-        return text
-    # A large whole float prints with an exponent.
-    whole = column.cast(pl.Float64).cast(pl.Int128, strict=False).cast(pl.String)
-    return pl.when(column == column.floor()).then(whole.fill_null(text)).otherwise(text)
+    return text.str.replace("e([0-9])", "e+$1") if dtype.is_float() else text
 
 
 def _cleaned(text: pl.Series) -> pl.Series:
     distinct = text.drop_nulls().unique()
-    clean = distinct.str.strip_chars().str.normalize("NFC").str.replace(r"^(-?[0-9]+)\.0+$", "$1")
-    return text.replace(distinct, clean.replace(_RESPELT))
+    clean = distinct.str.strip_chars().str.normalize("NFC")
+    scientific = clean.filter(clean.str.contains(_SCIENTIFIC)).unique()
+    written_out = [format(decimal.Decimal(number).normalize(), "f") for number in scientific]
+    clean = clean.replace(scientific, pl.Series(written_out, dtype=pl.String))
+    return text.replace(distinct, clean.str.replace(r"^(-?[0-9]+)\.0+$", "$1").replace(_RESPELT))
 
 
 def numbers(column: pl.Series, what: str) -> np.ndarray:

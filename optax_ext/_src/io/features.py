@@ -49,6 +49,7 @@ class Layout(NamedTuple):
     """`Features` as positions in one table."""
 
     names: list[str]  # As they are hashed.
+    has_header: bool
     label: int | None
     weight: int | None
     categories: list[int]
@@ -73,40 +74,84 @@ def refuse_columns(features: Features, source: str) -> None:
         raise ValueError(f"{source} is in LIBSVM format, which has no columns: leave out {role}.")
 
 
-def layout(features: Features, source: str, width: int, header: Sequence[str] | None) -> Layout:
-    """Finds the columns. Without a header, a name is the position among all but the label."""
-    names = [_canonical(name) for name in header or ()]
-    roles: dict[int, str] = {}
-    for role, column in _named(features):
-        position = _position(role, column, source, width, names)
-        if roles.setdefault(position, role) != role:
-            raise ValueError(f"Column {column!r} is given as both {roles[position]} and {role}.")
-    if features.label is None and "label" in names:
-        roles.setdefault(names.index("label"), "label")
-    label, weight = ({role: at for at, role in roles.items()}.get(r) for r in ("label", "weight"))
-    if header is None:
-        names = [str(at - (label is not None and at > label)) for at in range(width)]
-    else:
-        _refuse_repeats(
-            [name for at, name in enumerate(names) if roles.get(at) != "ignore"], source
+class ColumnFinder:
+    """Finds the columns in each table of one run, and holds the tables to one meaning."""
+
+    def __init__(self, features: Features, needs_label: bool) -> None:
+        self._features, self._needs_label = features, needs_label
+        self._first: tuple[str, dict[str, set[str]]] | None = None
+
+    def find(self, source: str, width: int, header: Sequence[str] | None) -> Layout:
+        """Without a header, a name is the position among all the columns but the label."""
+        names = [_canonical(name) for name in header or ()]
+        roles = self._roles(source, width, names)
+        label, weight = (
+            {role: at for at, role in roles.items()}.get(r) for r in ("label", "weight")
         )
-    # By name, so that moving a column does not even change how a margin is rounded.
-    order = sorted(range(width), key=names.__getitem__)
-    categories = [at for at in order if at not in roles]
-    numeric = [at for at in order if roles.get(at) == "numeric"]
-    return Layout(names, label, weight, categories, numeric)
+        if self._needs_label and label is None:
+            among = f"one of {_listed(names)}" if names else "its position from 0"
+            raise ValueError(
+                f"Which column of {source} is the label? Give --label (label=) {among}."
+            )
+        if header is None:
+            names = [str(at - (label is not None and at > label)) for at in range(width)]
+        else:
+            _refuse_repeats([n for at, n in enumerate(names) if roles.get(at) != "ignore"], source)
+        # By name, so that moving a column does not even change how a margin is rounded.
+        order = sorted(range(width), key=names.__getitem__)
+        by_role = {
+            role: [at for at in order if roles.get(at, "category") == role]
+            for role in ("label", "weight", "ignore", "numeric", "category")
+        }
+        named = {role: {names[at] for at in positions} for role, positions in by_role.items()}
+        self._compare_with_first(source, named, header is not None)
+        return Layout(
+            names, header is not None, label, weight, by_role["category"], by_role["numeric"]
+        )
+
+    def _roles(self, source: str, width: int, names: list[str]) -> dict[int, str]:
+        roles: dict[int, str] = {}
+        for role, column in _named(self._features):
+            positions = _positions(column, width, names)
+            may_be_absent = role in ("label", "weight") and not self._needs_label
+            if not positions and not (may_be_absent and names and isinstance(column, str)):
+                known = (
+                    f"the header {_listed(names)}" if names else f"no header and {width} columns"
+                )
+                raise ValueError(f"{role} names the column {column!r}, but {source} has {known}.")
+            for position in positions:
+                if roles.setdefault(position, role) != role:
+                    raise ValueError(
+                        f"Column {column!r} is given as both {roles[position]} and {role}."
+                    )
+        if self._features.label is None and "label" in names:
+            roles.setdefault(names.index("label"), "label")
+        return roles
+
+    def _compare_with_first(
+        self, source: str, named: dict[str, set[str]], has_header: bool
+    ) -> None:
+        """A position may mean another column in another file. Named categories may come and go."""
+        first, expected = self._first = self._first or (source, named)
+        for role, found in named.items():
+            if found != expected[role] and not (
+                role == "category" and has_header and found & expected[role]
+            ):
+                here, there = (
+                    _listed(sorted(names)) or "none" for names in (found, expected[role])
+                )
+                raise ValueError(
+                    f"The {role} columns of {source} are {here}, but those of {first} are {there}."
+                )
 
 
-def _position(role: str, column: Column, source: str, width: int, names: list[str]) -> int:
+def _positions(column: Column, width: int, names: list[str]) -> list[int]:
     if isinstance(column, str):
-        if _canonical(column) in names:
-            return names.index(_canonical(column))
-        if column.strip().isdecimal():
-            column = int(column)
-    if isinstance(column, int) and 0 <= column < width:
-        return column
-    known = f"the header {listed(names)}" if names else f"no header and columns 0 to {width - 1}"
-    raise ValueError(f"{role} names the column {column!r}, but {source} has {known}.")
+        if matches := [at for at, name in enumerate(names) if name == _canonical(column)]:
+            return matches
+        if not column.strip().isdecimal():
+            return []
+    return [int(column)] if 0 <= int(column) < width else []
 
 
 def _refuse_repeats(names: list[str], source: str) -> None:
@@ -120,5 +165,5 @@ def _refuse_repeats(names: list[str], source: str) -> None:
         seen.add(name)
 
 
-def listed(names: Sequence[str]) -> str:
+def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:40]) + (", ..." if len(names) > 40 else "")

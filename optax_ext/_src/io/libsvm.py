@@ -10,9 +10,7 @@ from optax_ext._src.io.chunks import Chunk, Places
 from optax_ext._src.sparse.rows import RowError, SparseRows
 
 
-def from_blocks(
-    blocks: Iterable[tuple[int, bytes]], source: str, num_features: int
-) -> Iterator[Chunk]:
+def chunks(blocks: Iterable[tuple[int, bytes]], source: str, num_features: int) -> Iterator[Chunk]:
     for first_line, block in blocks:
         lines = pl.Series([block.decode()]).str.split("\n").explode()
         lines = lines.str.replace("#.*", "").str.replace_all("\t", " ").str.strip_chars()
@@ -21,7 +19,7 @@ def from_blocks(
             places = Places.of(f"{source}, line", first_line + kept.to_numpy().astype(np.int64))
             with places.in_errors():
                 rows = _rows(lines.gather(kept).str.split(" "), num_features)
-            yield Chunk(rows, places)
+            yield Chunk(rows._hashed_into(num_features), places)
 
 
 def _rows(words: pl.Series, num_features: int) -> SparseRows:

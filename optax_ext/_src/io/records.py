@@ -12,65 +12,92 @@ import numpy as np
 
 from optax_ext._src.io import text
 
-_NEWLINE, _QUOTE = b'\n"'
+_NEWLINE, _QUOTE, _TAB = b'\n"\t'
 # Stands for a quote that is part of a cell's text, as in `5" disk`. No text file holds it.
 LITERAL_QUOTE = b"\0"
+_IF_QUOTES_ARE_TEXT = "If this file's quotes are plain text, pass --no-quoting (quoting=False)."
 
 
 class Records(NamedTuple):
-    data: bytes  # Whole records, none of them blank.
+    data: np.ndarray  # The bytes of whole records.
     separator: str
-    lines: np.ndarray  # Where each starts.
-    widths: np.ndarray  # How many cells each has.
+    sizes: np.ndarray  # How many bytes each has.
+    widths: np.ndarray  # How many cells.
+    lines: np.ndarray  # Where it starts.
+
+    def only(self, kept: np.ndarray) -> "Records":
+        data = self.data if kept.all() else self.data[np.repeat(kept, self.sizes)]
+        return Records(data, self.separator, self.sizes[kept], self.widths[kept], self.lines[kept])
+
+    def are_blank(self) -> np.ndarray:
+        """Which hold only separators and spaces, as spreadsheets leave below a table."""
+        is_blank = np.isin(np.arange(256), [ord(self.separator), *b" \t\n"])
+        starts = self.sizes.cumsum() - self.sizes
+        suspects = is_blank[self.data[starts]]
+        return np.logical_and.reduceat(is_blank[self.data], starts) if suspects.any() else suspects
 
 
-def split(blocks: Iterable[tuple[int, bytes]], source: str, separators: bytes) -> Iterator[Records]:
-    """The separator is whichever of `separators` the first record has most of."""
+def split(
+    blocks: Iterable[tuple[int, bytes]], source: str, separators: bytes, quoting: bool
+) -> Iterator[Records]:
     rest, line, separator = b"", 1, None
     for _, block in blocks:
+        block = block if quoting else block.replace(b'"', LITERAL_QUOTE)
         if separator is None and block.strip():
-            first_record = (
-                re.sub(rb'"[^"]*"', b"", block[: 2**20]).strip(b"\n ").partition(b"\n")[0]
-            )
-            separator = max(separators, key=first_record.count)
-        records, rest, line = _whole_records(rest + block, line, separator or separators[0])
-        if len(records.lines):
-            yield records
+            separator = _likeliest(separators, block[: 2**20])
+        records, rest, line = _whole_records(rest + block, line, separator or separators[0], source)
+        yield records
         if len(rest) > text.LONGEST_RECORD:
             break
     if rest:
         raise ValueError(
             f"{source}, line {line} opens a quoted cell that is not closed at the end of a cell, "
-            f"within {text.LONGEST_RECORD:,} bytes. Inside a quoted cell, write each quote twice."
+            f"within {text.LONGEST_RECORD:,} bytes. {_IF_QUOTES_ARE_TEXT}"
         )
 
 
-def _whole_records(block: bytes, first_line: int, separator: int) -> tuple[Records, bytes, int]:
+def _likeliest(separators: bytes, start: bytes) -> int:
+    """The one that most of the first lines have equally often; then the most frequent."""
+    unquoted = re.sub(rb'"[^"]*"', b"x", start).split(b"\n", 20)[:20]
+    first, *others = [line for line in unquoted if line.strip()] or [b""]
+
+    def likelihood(separator: int) -> tuple[int, int, int]:
+        count = first.count(separator)
+        if count == 0:  # Under a title, any line may show it.
+            return 0, 0, sum(separator in line for line in others)
+        return 1, sum(line.count(separator) == count for line in others), count
+
+    return max(separators, key=likelihood)
+
+
+def _whole_records(
+    block: bytes, first_line: int, separator: int, source: str
+) -> tuple[Records, bytes, int]:
     """The records, what is left after the last, and the line on which that starts."""
     unsettled = b""
     if b'"' in block and not _quotes_are_regular(np.frombuffer(block, np.uint8), separator):
         block, unsettled = _with_regular_quotes(block, separator)
     data = np.frombuffer(block, np.uint8)
-    newlines, separators = np.flatnonzero(data == _NEWLINE), np.flatnonzero(data == separator)
-    ends = newlines
+    ends = newlines = np.flatnonzero(data == _NEWLINE)
+    cell_ends = separators = np.flatnonzero(data == separator)
     if b'"' in block:
         quotes = np.flatnonzero(data == _QUOTE)
-        ends, separators = (at[quotes.searchsorted(at) % 2 == 0] for at in (newlines, separators))
+        ends, cell_ends = (at[quotes.searchsorted(at) % 2 == 0] for at in (newlines, separators))
     bounds = np.concatenate([[0], ends + 1])
-    lines = first_line + newlines.searchsorted(bounds)
-    widths = np.diff(separators.searchsorted(bounds)) + 1
-    data, rest = data[: bounds[-1]], block[bounds[-1] :] + unsettled
-    kept = ~_are_blank(data, bounds, separator)
-    if not kept.all():
-        data = data[np.repeat(kept, np.diff(bounds))]
-    return Records(data.tobytes(), chr(separator), lines[:-1][kept], widths[kept]), rest, lines[-1]
-
-
-def _are_blank(data: np.ndarray, bounds: np.ndarray, separator: int) -> np.ndarray:
-    """Which records hold only separators and spaces, as spreadsheets leave below a table."""
-    is_blank = np.isin(np.arange(256), [separator, *b" \t\n"])
-    suspects = is_blank[data[bounds[:-1]]]
-    return np.logical_and.reduceat(is_blank[data], bounds[:-1]) if suspects.any() else suspects
+    lines, widths = newlines.searchsorted(bounds), np.diff(cell_ends.searchsorted(bounds)) + 1
+    if separator == _TAB and len(ends) < len(newlines):
+        line_widths = np.diff(separators.searchsorted(newlines), prepend=0) + 1
+        # Much TSV is written without quoting, so two stray quotes could swallow the rows between.
+        as_wide = (line_widths[lines[:-1]] == widths) & (line_widths[lines[1:] - 1] == widths)
+        for record in np.flatnonzero(as_wide & (np.diff(lines) > 1) & (widths > 1)):
+            start, stop = first_line + lines[record : record + 2]
+            raise ValueError(
+                f"{source}, lines {start} to {stop - 1} could be separate rows or one row with a "
+                f"quoted cell. {_IF_QUOTES_ARE_TEXT}"
+            )
+    lines += first_line
+    records = Records(data[: bounds[-1]], chr(separator), np.diff(bounds), widths, lines[:-1])
+    return records, block[bounds[-1] :] + unsettled, lines[-1]
 
 
 def _quotes_are_regular(data: np.ndarray, separator: int) -> bool:

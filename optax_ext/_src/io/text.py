@@ -44,7 +44,7 @@ def _next_block(file: IO[str], path: Path, first_line: int) -> bytes:
         line = first_line + text.count("\n", 0, position)
         return ValueError(f"{path}, line {line} {fault}.")
 
-    not_text = "is not UTF-8 text: save the file as UTF-8 or, if it is gzipped, end its name in .gz"
+    not_text = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"
     try:
         block = text.encode()
     except UnicodeEncodeError as error:

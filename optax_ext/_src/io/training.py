@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from optax_ext._src.io.chunks import in_whole_batches
 from optax_ext._src.io.features import Features
-from optax_ext._src.io.reading import Reader, Source
+from optax_ext._src.io.reading import Dialect, Reader, Source
 from optax_ext._src.io.scores import Scores
 from optax_ext._src.sparse import screening
 from optax_ext._src.sparse.learner import LinearLearner, linear_learner
@@ -27,6 +27,7 @@ class Trained:
     Attributes:
         learner: With `state`, it predicts and goes on learning.
         state: The model after the last row.
+        features: To read new rows with, so that they are hashed alike.
         rows: How many rows were read.
         loss: The mean of each row's loss before it was learnt from, weighted by the row weights.
             None if they are all 0.
@@ -38,6 +39,7 @@ class Trained:
 
     learner: LinearLearner = dataclasses.field(repr=False)
     state: LearnerState = dataclasses.field(repr=False)
+    features: Features
     rows: int
     loss: Any
     auc: Any
@@ -52,6 +54,8 @@ def train(
     *,
     format: str | None = None,
     header: bool = True,
+    separator: str | None = None,
+    quoting: bool = True,
     loss: str | Callable[[Array, Array], Array] = "logistic",
     intercept: bool = True,
     batch_size: int = 1,
@@ -60,7 +64,7 @@ def train(
 ) -> Trained:
     """Trains a linear model in one pass, in bounded memory. It is what `optax-ext train` calls.
 
-    `source`, `features`, `format` and `header` are as in `ox.io.read`, and the rest as in
+    The arguments up to `quoting` are as in `ox.io.read`, and the others and `optimizer` as in
     `ox.linear_learner`. A bad row, or a step that is not finite, raises `ValueError`, which names
     the file and the line. `progress` shows a bar on standard error.
 
@@ -71,7 +75,8 @@ def train(
         >>> trained.rows, trained.nonzero, trained.auc > 0.99
         (100, 2, True)
     """
-    started, reader = time.perf_counter(), Reader(source, features, format, header)
+    started = time.perf_counter()
+    reader = Reader(source, features, Dialect(format, header, separator, quoting))
     learner = linear_learner(
         optimizer,
         reader.features.num_features,
@@ -106,4 +111,13 @@ def train(
 
     nonzero = np.count_nonzero(np.asarray(learner.params(state)[0]), axis=0)
     mean_loss, auc, nonzero = map(of_models, (scores.loss(), scores.auc(), nonzero))
-    return Trained(learner, state, num_rows, mean_loss, auc, nonzero, time.perf_counter() - started)
+    return Trained(
+        learner,
+        state,
+        reader.features,
+        num_rows,
+        mean_loss,
+        auc,
+        nonzero,
+        time.perf_counter() - started,
+    )

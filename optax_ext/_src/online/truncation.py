@@ -15,10 +15,13 @@ from optax_ext._src.core.types import Scalar, ScalarOrSchedule
 from optax_ext._src.online.shrinking import ShrinkingRule, soft_threshold_sum
 
 
-def _tick_every(clock: Clock, every: Array, time: Array) -> Clock:
+def _tick_every(clock: Clock, every: Array, time: Array, threshold: Array) -> Clock:
     """Lets `time` pass on each `every`-th step, and none on the others."""
     due = clock.phase + 1 >= every
-    advanced = clock.advanced(jnp.where(due, time, 0))
+    # These two are only compared with, so an impossible traced value would pass unseen. It
+    # becomes 0 / 0, since a NaN constant would trip `jax_debug_nans` on valid settings too.
+    possible = ((every >= 1) & (threshold >= 0)).astype(time.dtype)
+    advanced = clock.advanced(jnp.where(due, time, 0) * possible / possible)
     return advanced._replace(phase=jnp.where(due, 0, clock.phase + 1))
 
 
@@ -32,7 +35,7 @@ class SimpleTruncation(ShrinkingRule):
     penalties = ("threshold",)
 
     def tick(self, clock: Clock) -> Clock:
-        return _tick_every(clock, self.every, jnp.ones_like(clock.elapsed.high))
+        return _tick_every(clock, self.every, jnp.ones_like(clock.elapsed.high), self.threshold)
 
     def shrink(self, weight: Sum, owed: Array) -> Sum:
         return weight.unless((owed > 0) & within(weight.high, self.threshold), 0)
@@ -50,7 +53,9 @@ class TruncatedGradient(ShrinkingRule):
 
     def tick(self, clock: Clock) -> Clock:
         step_size = clock.step_size(self.learning_rate)
-        return _tick_every(clock, self.every, step_size * self.every.astype(step_size.dtype))
+        return _tick_every(
+            clock, self.every, step_size * self.every.astype(step_size.dtype), self.threshold
+        )
 
     def shrink(self, weight: Sum, owed: Array) -> Sum:
         # Shrinking never crosses the threshold, so one test covers all the steps owed.

@@ -26,6 +26,7 @@ _BLOCK_ROWS = 2048
 _SPAN_ENTRIES = 2**19
 _SPAN_ROWS = 2**15
 _VECTOR = 8  # Entries in a tile of a single-kernel loop: one vector register, and little padding.
+_CPU_TILE = 2048  # Above this, a tile saves no dispatch worth its padding and its cache misses.
 _GROWTH = 4  # From one step capacity to the next.
 
 
@@ -72,7 +73,7 @@ class Planner(NamedTuple):
 
     @property
     def smallest(self) -> int:
-        return max(self._fused_entries, 32 * self.batch_size, 256)
+        return max(self._fused_entries, min(32 * self.batch_size, 2**15), 256)
 
     def level(self, step_entries: np.ndarray) -> np.ndarray:
         """How many times the smallest capacity must grow to hold each step."""
@@ -89,8 +90,10 @@ class Planner(NamedTuple):
             tile = min((64 if self.bytes_per_feature <= 64 else 16) * self.batch_size, capacity)
         else:
             tile = capacity // _GROWTH
+        if jax.default_backend() == "cpu":
+            tile = min(tile, _CPU_TILE)
         capacity = -(-capacity // tile) * tile
-        entries = max(_BLOCK_BYTES // self.itemsize, 2 * capacity)
+        entries = max(_BLOCK_BYTES // self.itemsize, capacity)
         rows = max(_BLOCK_ROWS // self.batch_size, 1) * self.batch_size
         return Plan(self.batch_size, tile, capacity, entries, rows)
 

@@ -148,6 +148,11 @@ class LinearLearner:
                 f"rows must be SparseRows, got {type(rows).__name__}: build them with "
                 "ox.SparseRows.from_indices or ox.SparseRows.from_scipy."
             )
+        if rows._table_size not in (None, self.num_features):
+            raise ValueError(
+                f"rows were hashed into {rows._table_size:,} features, but the learner has "
+                f"{self.num_features:,}: read them with the Features that trained the model."
+            )
         if not checks.is_traced(rows):
             rows = jax.tree.map(np.asarray, rows)
             screening.check_features(rows, self.num_features, self.dtype)

@@ -13,38 +13,36 @@ from jax import Array
 class Loss(NamedTuple):
     slope: Callable[[Array, Array], Array]  # d loss / d margin, for the loop.
     value: Callable[[np.ndarray, np.ndarray], np.ndarray]  # For summaries, on the host.
-    accepts: Callable[[Any], Any] = lambda label: label == label  # Which finite labels it takes.
-    labels: str = "any number"  # The same in words.
+    accepts: Callable[[Any], Any]  # Which finite labels it takes.
+    labels: str  # The same in words.
     binary: bool = False
+    given: Any = None  # The argument of `resolve`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a learner be pickled, as process pools do, although lambdas cannot be."""
+        return resolve, (self.given,)
 
 
 def _sign(label: Any) -> Any:
     return (label > 0).astype(label.dtype) * 2 - 1
 
 
-def _is_binary(label: Any) -> Any:
-    return (label == 0) | (abs(label) == 1)
-
-
-_BINARY_LABELS = "0 and 1, or -1 and +1"
+_BINARY = (lambda y: (y == 0) | (abs(y) == 1), "0 and 1, or -1 and +1", True)
+_ANY = (lambda y: y == y, "any number")
 
 _LOSSES = {
     "logistic": Loss(
         # Not sigmoid(m) − y, which cancels to 0 on a confident positive.
         lambda m, y: -_sign(y) * jax.nn.sigmoid(-_sign(y) * m),
         lambda m, y: np.logaddexp(0, -_sign(y) * m),
-        _is_binary,
-        _BINARY_LABELS,
-        binary=True,
+        *_BINARY,
     ),
     "hinge": Loss(
         lambda m, y: jnp.where(_sign(y) * m < 1, -_sign(y), 0),
         lambda m, y: np.maximum(0, 1 - _sign(y) * m),
-        _is_binary,
-        _BINARY_LABELS,
-        binary=True,
+        *_BINARY,
     ),
-    "squared": Loss(lambda m, y: m - y, lambda m, y: (m - y) ** 2 / 2),
+    "squared": Loss(lambda m, y: m - y, lambda m, y: (m - y) ** 2 / 2, *_ANY),
     "poisson": Loss(
         lambda m, y: jnp.exp(m) - y,
         lambda m, y: np.exp(m) - y * m,
@@ -74,10 +72,10 @@ class _Value:
 
 def resolve(loss: str | Callable[[Array, Array], Array]) -> Loss:
     if callable(loss):
-        return Loss(_Slope(loss), _Value(loss))
+        return Loss(_Slope(loss), _Value(loss), *_ANY, given=loss)
     if not isinstance(loss, str) or loss not in _LOSSES:
         raise ValueError(
             f"loss must be one of {', '.join(sorted(_LOSSES))} or a function (margin, label), "
             f"got {loss!r}."
         )
-    return _LOSSES[loss]
+    return _LOSSES[loss]._replace(given=str(loss))

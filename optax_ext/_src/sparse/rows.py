@@ -56,6 +56,8 @@ class SparseRows:
     weights: Any
     # No row has more entries. A trace needs it to size its buffers.
     _longest: int = dataclasses.field(metadata={"static": True})
+    # The size of the table that the features were hashed into, if they were.
+    _table_size: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_indices(
@@ -69,7 +71,8 @@ class SparseRows:
             values: Shaped like `indices`. The default is 1.
             weights: One weight, at least 0, for each row's gradient.
         """
-        xp: Any = jnp if is_traced(indices, values) else np
+        # Concrete indices stay in NumPy for now, since JAX would wrap them to 32 bits.
+        xp: Any = jnp if is_traced(indices) else np
         try:
             indices = xp.asarray(indices)
         except ValueError:
@@ -81,9 +84,9 @@ class SparseRows:
         _check_size(indices.size)
         values = _floats("values", values, indices.shape)
         num_rows, width = indices.shape
-        if xp is jnp:
+        if is_traced(indices, values):
             if jnp.iinfo(indices.dtype).max > _MOST + 1:  # Must stay out of range, and not wrap.
-                indices = jnp.where(indices < 0, -1, jnp.minimum(indices, _MOST + 1))
+                indices = xp.where(indices < 0, -1, xp.minimum(indices, _MOST + 1))
             indices, values = repeats.merge_traced(
                 indices.astype(jnp.int32), jnp.ones(indices.shape) if values is None else values
             )
@@ -134,6 +137,9 @@ class SparseRows:
         longest = _rounded_up(int(np.diff(offsets).max(initial=0)))
         return cls(indices, values, offsets.astype(np.int32), *labelled, longest)
 
+    def _hashed_into(self, table_size: int) -> Self:
+        return dataclasses.replace(self, _table_size=table_size)
+
     def __len__(self) -> int:
         return self._offsets.shape[-1] - 1
 
@@ -158,6 +164,7 @@ class SparseRows:
             cut(self.y, rows),
             cut(self.weights, rows),
             self._longest,
+            self._table_size,
         )
 
     def __repr__(self) -> str:
@@ -185,6 +192,7 @@ def concatenate(chunks: Sequence[SparseRows]) -> SparseRows:
         np.concatenate([chunk.y for chunk in chunks]),
         joined([chunk.weights for chunk in chunks], [len(chunk) for chunk in chunks]),
         max(chunk._longest for chunk in chunks),
+        chunks[0]._table_size,
     )
 
 
