@@ -76,9 +76,10 @@ def _initial_slots(rule: Rule, params: PyTree) -> Slots:
         # Copies, since buffers shared with the parameters or each other could not be donated.
         return jax.tree.map(jnp.copy, cast_floats(rule, dtype).init(jnp.asarray(leaf, dtype)))
 
-    # Slots outermost, as `optax.tree.map_params` expects.
-    structure, layout = jax.tree.structure(params), jax.tree.structure(rule.layout)
-    return jax.tree.transpose(structure, layout, jax.tree.map(init, params))
+    # Slots outermost, as `optax.tree.map_params` expects. It passes a tree without leaves, which
+    # `jax.tree.transpose` refuses in jax 0.10.
+    leaves, structure = jax.tree.flatten(params)
+    return jax.tree.map(lambda _, *own: structure.unflatten(own), rule.layout, *map(init, leaves))
 
 
 def _check_scalar_settings(method: str, rule: Rule) -> None:
