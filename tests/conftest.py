@@ -29,3 +29,10 @@ def x64():
         yield
     # JAX goes on giving float64 for a NumPy array that a cached trace has closed over.
     jax.clear_caches()
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    if request.param == "float64":
+        request.getfixturevalue("x64")
+    return request.param

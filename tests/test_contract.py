@@ -16,7 +16,15 @@ from support import assert_close, assert_same
 import optax_ext as ox
 
 # Exported functions that make no transformation. Every other one is held to the contract.
-NOT_TRANSFORMATIONS = {"linear_learner", "stream"}
+NOT_TRANSFORMATIONS = {
+    "inverse_hessian",
+    "linear_learner",
+    "minimize",
+    "solve",
+    "stream",
+    "sweep",
+    "taylor",
+}
 # Values for arguments that have no default, or one that would switch their code off.
 SETTINGS = {"learning_rate": 0.1, "threshold": 0.05, "l1": 0.01, "l2": 0.02}
 # Further cases, for options that change the state or the formula.
@@ -64,7 +72,11 @@ class Case(NamedTuple):
 NAMES = [
     n for n in ox.__all__ if inspect.isfunction(getattr(ox, n)) and n not in NOT_TRANSFORMATIONS
 ]
-CASES = [(name, {}) for name in NAMES] + OPTIONS
+# The others need an objective or carry a problem, and are tested in `test_contract_solvers.py`.
+SOLVERS = [
+    n for n in NAMES if getattr(ox, n).__module__.split(".")[2] not in ("first_order", "online")
+]
+CASES = [(name, {}) for name in NAMES if name not in SOLVERS] + OPTIONS
 
 
 @pytest.fixture(params=CASES, ids=lambda case: "-".join([case[0], *case[1]]))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -14,11 +15,12 @@ import pytest
 import optax_ext as ox
 
 ROOT = Path(__file__).parents[1]
-EXPORTS = {name: getattr(module, name) for module in (ox, ox.io) for name in module.__all__}
+MODULES = [ox, ox.io, ox.models]
+EXPORTS = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("module", [ox, ox.io])
+@pytest.mark.parametrize("module", MODULES)
 def test_type_checkers_see_the_lazy_exports(module):
     tree = ast.parse(Path(module.__file__).read_text())
     (block,) = [node for node in tree.body if isinstance(node, ast.If)]
@@ -41,7 +43,7 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
 def test_every_export_is_documented_and_its_examples_hold(name):
     assert EXPORTS[name].__doc__
     assert any(re.search(rf"\b{name}\b", page.read_text()) for page in PAGES)
-    names = {"ox": ox, "jnp": jnp, "optax": optax}
+    names = {"ox": ox, "jax": jax, "jnp": jnp, "optax": optax}
     for test in doctest.DocTestFinder().find(EXPORTS[name], name, globs=names):
         assert not doctest.DocTestRunner().run(test).failed
 

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import RULES, assert_close, rule
-from test_contract import CASES, Case, step
+from test_contract import CASES, SOLVERS, Case, step
+from test_contract_solvers import Solver
+from test_contract_solvers import step as solver_step
 
 import optax_ext as ox
 
@@ -26,6 +28,13 @@ def of_transformation(case):
     return (params, optimizer.init(params)), lambda run, at: step(optimizer, *run, GRADIENTS[at])
 
 
+def of_solver(name):
+    params = jnp.array([1.5, -1.0, 0.5])
+    optimizer = Solver.on(name, params).whole()
+    advance = jax.jit(lambda run: solver_step(optimizer, *run)[:2])
+    return (params, optimizer.init(params)), lambda run, at: advance(run)
+
+
 def of_learner(name):
     learner = ox.linear_learner(rule(name), 2)
     return learner.init(), lambda state, at: learner.learn(state, ROWS[at : at + 1])[0]
@@ -33,6 +42,7 @@ def of_learner(name):
 
 RUNS = {"-".join([n, *options]): (of_transformation, Case.of(n, options)) for n, options in CASES}
 RUNS |= {f"linear_learner-{name}": (of_learner, name) for name in RULES}
+RUNS |= {name: (of_solver, name) for name in SOLVERS}
 
 
 def halfway(name):
@@ -53,7 +63,9 @@ def test_a_released_state_continues_like_an_unbroken_run(name):
     leaves = [jnp.asarray(values, dtype) for dtype, values in stored.values()]
     restored = jax.tree.unflatten(jax.tree.structure(unbroken), leaves)
     assert jax.eval_shape(lambda: restored) == jax.eval_shape(lambda: unbroken)
-    assert_close(last_step(restored), last_step(unbroken))
+    found, expected = last_step(restored), last_step(unbroken)
+    # A solver's state holds differences of nearby numbers, which other hardware rounds otherwise.
+    assert_close(*((found[0], expected[0]) if name in SOLVERS else (found, expected)))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Each check returns the value to use. A concrete value outside its range raises. 
 cannot, so it becomes NaN, which the drivers report through their status.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -12,12 +13,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from optax_ext._src.core import trees
 from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 
+MOST_DENSE = 10_000  # The side of the largest square matrix: 800 MB in float64.
 
-def is_traced(*trees: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+def is_traced(*values: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def _as_array(name: str, value: Any, kinds: tuple[Any, ...], needed: str) -> Any:
@@ -53,6 +58,19 @@ def positive(name: str, value: Any) -> Scalar:
 
 def threshold(name: str, value: Any) -> Scalar:
     return _real(name, value, lambda x: x >= 0, "a number, at least 0")
+
+
+def fraction(name: str, value: Any, *, below: float = 1.0) -> Scalar:
+    needed = f"a number above 0 and below {below:g}"
+    return scalar(name, _real(name, value, lambda x: (x > 0) & (x < below), needed))
+
+
+def scalar(name: str, value: Scalar) -> Scalar:
+    if np.ndim(value):
+        raise ValueError(
+            f"{name} must be one number, got shape {np.shape(value)}. To try several, use ox.sweep."
+        )
+    return value
 
 
 def _refuse_half_precision(name: str, value: Any) -> None:
@@ -103,16 +121,16 @@ def period(name: str, value: Any) -> Scalar:
     return concrete.astype(np.int32)
 
 
-def size(name: str, value: Any, *, most: int = 2**31 - 1) -> int:
+def size(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int:
     """A whole number that shapes an array."""
     if is_traced(value):
         raise TypeError(
             f"{name} sets a shape, so it cannot be traced: pass a Python int (with "
             "optax.inject_hyperparams, name it in static_args)."
         )
-    array = _as_array(name, value, (jnp.integer,), f"a whole number from 1 to {most:,}")
-    if array.ndim or not 1 <= array <= most:
-        raise ValueError(f"{name} must be a whole number from 1 to {most:,}, got {value}.")
+    array = _as_array(name, value, (jnp.integer,), f"a whole number from {least} to {most:,}")
+    if array.ndim or not least <= array <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value}.")
     return operator.index(array)
 
 
@@ -131,3 +149,107 @@ def parameters(method: str, params: PyTree, *, allow_complex: bool) -> None:
             f"{method} cannot update params{jax.tree_util.keystr(path)}, which is {kind} "
             f"({dtype}). {remedy}."
         )
+
+
+def solver_parameters(method: str, params: PyTree, *, allow_complex: bool = False) -> PyTree:
+    """Returns them as arrays. A solver compares nearby points, which half precision cannot do."""
+    parameters(method, params, allow_complex=allow_complex)
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if (dtype := jnp.result_type(leaf)).itemsize < 4:
+            raise TypeError(
+                f"{method} cannot work on params{jax.tree_util.keystr(path)} in {dtype}, which is "
+                "too coarse to compare nearby points. Cast it to float32."
+            )
+    return trees.as_arrays(params)
+
+
+def dense_size(method: str, params: PyTree, instead: str) -> int:
+    """The number of parameters, if a square matrix of that side is within the limit."""
+    if (count := trees.size(params)) > MOST_DENSE:
+        raise ValueError(
+            f"{method} holds an n × n matrix, and takes at most {MOST_DENSE:,} parameters, got "
+            f"{count:,}. Use {instead}."
+        )
+    return count
+
+
+def function(name: str, value: Any, signature: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function {signature}, got {type(value).__name__}.")
+
+
+def hashable(function: Any) -> Any:
+    """For a static argument of `jit`. A callable object that holds arrays has no hash."""
+    try:
+        hash(function)
+    except TypeError:
+        return functools.partial(function)
+    return function
+
+
+def optimizer(value: Any) -> None:
+    if not isinstance(value, optax.GradientTransformation | optax.MultiSteps):
+        raise TypeError(
+            f"optimizer must be a GradientTransformation such as ox.adam(0.01), got {value!r}."
+        )
+
+
+def with_keywords(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def taint(settings: PyTree, dtype: Any) -> Scalar:
+    """NaN if a traced setting was impossible, else 0: for those that are only compared with."""
+    return sum(0 * leaf.astype(dtype) for leaf in jax.tree.leaves(settings) if is_traced(leaf))
+
+
+def stopping(tol: Any, max_steps: Any) -> tuple[Scalar | None, Scalar]:
+    tol = None if tol is None else scalar("tol", nonnegative("tol", tol))
+    return tol, scalar("max_steps", period("max_steps", max_steps))
+
+
+def like_params(name: str, tree: PyTree, params: PyTree) -> PyTree:
+    """Returns `tree` in the parameters' dtypes."""
+    if isinstance(tree, list) and jax.tree_util.all_leaves([params]):
+        tree = jnp.asarray(tree)
+    if trees.shapes(tree) != trees.shapes(params):
+        found, needed = (jax.tree.map(np.shape, own) for own in (tree, params))
+        raise ValueError(f"{name} must have the shapes of params, {needed}, got {found}.")
+    if any(map(jnp.iscomplexobj, jax.tree.leaves(tree))):
+        raise TypeError(f"{name} must be real: hold its real and imaginary parts apart.")
+    return trees.cast_like(tree, params)
+
+
+def data(name: str, value: Any, *, keep_integers: bool = False) -> Any:
+    """An array of finite real numbers. A concrete one stays where it is."""
+    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}.")
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array if keep_integers else array.astype(float)
+    if not is_traced(array):
+        dtype = jnp.result_type(array)
+        for place in np.argwhere(~(np.abs(np.atleast_1d(array)) <= float(jnp.finfo(dtype).max)))[
+            :1
+        ]:
+            raise ValueError(
+                f"{name} has {np.atleast_1d(array)[tuple(place)]} in row {place[0]}, which is not "
+                f"finite in {dtype}. Drop that row."
+            )
+    return array
+
+
+def weights(value: Any, shape: tuple[int, ...]) -> Any:
+    """Row weights, spread to `shape`. Traced ones are left to the status."""
+    array = np.ones(shape, np.float32) if value is None else data("weights", value)
+    if array.shape not in (shape, shape[:1]):
+        raise ValueError(f"weights must have shape {shape}, one for each row, got {array.shape}.")
+    if not is_traced(array):
+        for place in np.argwhere(array < 0)[:1]:
+            raise ValueError(f"weights must be at least 0, but row {place[0]} has {array[*place]}.")
+        if not array.any():
+            raise ValueError("weights must leave at least one row, but all are 0.")
+    array = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
+    return (jnp if is_traced(array) else np).broadcast_to(array, shape)

@@ -9,9 +9,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_ext._src.core import checks
+from optax_ext._src.core import checks, trees
 from optax_ext._src.core.leafwise import cast_floats, map_leaves, widest_real_dtype
-from optax_ext._src.core.numerics import accumulator_dtype
+from optax_ext._src.core.numerics import accumulator_dtype, soft_threshold, within
+from optax_ext._src.core.protocol import Goal
 from optax_ext._src.core.rule import Clock, Rule, Slots, carrying
 from optax_ext._src.core.types import PyTree
 
@@ -67,7 +68,29 @@ def dense(
 
     if finish is not None:
         return optax.GradientTransformationExtraArgs(init, update)
-    return carrying(rule, init, update)
+    transformation = carrying(rule, init, update)
+    transformation.goal = _goal(rule)
+    return transformation
+
+
+def _goal(rule: Rule) -> Goal:
+    """The minimum of the objective plus the rule's penalty."""
+
+    def penalty(weight: Array) -> tuple[Array, Array, Array]:
+        return cast_floats(rule, weight.dtype).penalty(weight)
+
+    def least_subgradient(weight: Array, grad: Array) -> Array:
+        _, slope, strength = penalty(weight)
+        # A weight that L1 holds at 0 is its own condition, so that its derivative is 0.
+        at_zero = jnp.where(within(grad, strength), weight, soft_threshold(grad + slope, strength))
+        return jnp.where(weight == 0, at_zero, grad + slope)
+
+    return Goal(
+        lambda params, grad, *args: jax.tree.map(least_subgradient, params, grad),
+        lambda params, value, *args: (
+            value + trees.total(lambda weight: penalty(weight)[0], params).astype(value.dtype)
+        ),
+    )
 
 
 def _initial_slots(rule: Rule, params: PyTree) -> Slots:
@@ -79,7 +102,8 @@ def _initial_slots(rule: Rule, params: PyTree) -> Slots:
     # Slots outermost, as `optax.tree.map_params` expects. It passes a tree without leaves, which
     # `jax.tree.transpose` refuses in jax 0.10.
     leaves, structure = jax.tree.flatten(params)
-    return jax.tree.map(lambda _, *own: structure.unflatten(own), rule.layout, *map(init, leaves))
+    slots = map(init, leaves)
+    return jax.tree.map(lambda _, *own: jax.tree.unflatten(structure, own), rule.layout, *slots)
 
 
 def _check_scalar_settings(method: str, rule: Rule) -> None:

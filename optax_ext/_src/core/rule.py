@@ -16,6 +16,7 @@ import optax
 from jax import Array
 
 from optax_ext._src.core.compensated import Sum
+from optax_ext._src.core.protocol import Method
 from optax_ext._src.core.types import ScalarOrSchedule
 
 Slots = Any  # A NamedTuple of arrays, each shaped like the weight.
@@ -23,6 +24,12 @@ _RuleType = TypeVar("_RuleType", bound=type)
 # Stand-ins for the arrays in a rule's `layout`.
 ARRAY: Any = 0
 SUM = Sum(ARRAY, ARRAY)
+
+
+def elastic_net(weight: Array, l1: Any, l2: Any) -> tuple[Array, Array, Array]:
+    """`l1·|w| + l2·w²/2`, as `Rule.penalty` gives it."""
+    value = l1 * jnp.abs(weight) + l2 * weight * weight / 2
+    return value, l1 * jnp.sign(weight) + l2 * weight, l1 + jnp.zeros_like(weight)
 
 
 class Clock(NamedTuple):
@@ -85,6 +92,11 @@ class Rule(abc.ABC):
     def read(self, slots: Slots, clock: Clock) -> Array:
         """The weight, caught up on every step since it was last written."""
 
+    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+        """What repeated steps on one objective add to it: `(value, slope, L1 strength at 0)`."""
+        zeros = jnp.zeros_like(weight)
+        return zeros, zeros, zeros
+
     def warm(self) -> Self:
         """The variant that reads back exactly the weight given to `init`."""
         return self
@@ -110,7 +122,7 @@ def rule_class(cls: _RuleType) -> _RuleType:
     return cls
 
 
-class RuleTransformation(optax.GradientTransformationExtraArgs):
+class RuleTransformation(Method):
     """A transformation that carries its rule, for `linear_learner`. `optax.chain` drops it."""
 
     rule: Rule | None = None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.core import checks
+from optax_ext._src.core import checks, trees
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 
@@ -54,14 +54,10 @@ def stream(
         >>> float(result.params), result.losses.tolist()
         (1.75, [2.0, 0.5, 0.125])
     """
-    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps):
-        raise TypeError(
-            f"optimizer must be a GradientTransformation such as ox.adam(0.01), got {optimizer!r}."
-        )
+    checks.optimizer(optimizer)
     checks.parameters("stream", params, allow_complex=True)
     _check_batches(batches)
-    # A weakly typed parameter would change its type in the first step, and compile twice.
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
+    params = trees.as_arrays(params)
     if state is None:
         state = optimizer.init(params)
     return _scan(loss_fn, optimizer, has_aux, params, state, batches)
@@ -90,9 +86,7 @@ def _scan(
     state: PyTree,
     batches: PyTree,
 ) -> Streamed:
-    if isinstance(optimizer, optax.MultiSteps):
-        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    update = optax.with_extra_args_support(optimizer).update
+    update = checks.with_keywords(optimizer).update
 
     def loss_and_aux(params: PyTree, batch: PyTree) -> tuple[Array, PyTree]:
         return loss_fn(params, batch) if has_aux else (loss_fn(params, batch), None)

@@ -1,7 +1,9 @@
 """Forward-backward splitting."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -10,8 +12,9 @@ from jax import Array
 from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
-from optax_ext._src.core.rule import Clock, rule_class
-from optax_ext._src.core.types import Scalar, ScalarOrSchedule
+from optax_ext._src.core.protocol import Goal, seeking
+from optax_ext._src.core.rule import Clock, elastic_net, rule_class
+from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 from optax_ext._src.online.shrinking import ShrinkingRule, soft_threshold_sum
 
 
@@ -29,6 +32,9 @@ class Fobos(ShrinkingRule):
     l2: Scalar
 
     penalties = ("l1", "l2")
+
+    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+        return elastic_net(weight, self.l1, self.l2)
 
     def tick(self, clock: Clock) -> Clock:
         step_size = clock.step_size(self.learning_rate)
@@ -82,4 +88,11 @@ def fobos(
         raise TypeError(f"prox must be a function (v, step_size) -> w, got {prox!r}.")
     if any(not checks.is_traced(penalty) and np.any(penalty) for penalty in (rule.l1, rule.l2)):
         raise ValueError("fobos takes prox or l1 and l2, not both: put the whole penalty in prox.")
-    return dense("fobos", rule, lambda v, clock: prox(v, clock.step_size(rule.learning_rate)))
+
+    def optimality(params: PyTree, grad: PyTree, *args: Any) -> PyTree:
+        # Any step size has the same fixed points, but a small one could be lost in rounding.
+        size = jnp.maximum(1.0 if callable(rule.learning_rate) else rule.learning_rate, 1.0)
+        return jax.tree.map(lambda w, g: (w - prox(w - size * g, size)) / size, params, grad)
+
+    stepped = dense("fobos", rule, lambda v, clock: prox(v, clock.step_size(rule.learning_rate)))
+    return seeking(Goal(optimality, None), *stepped)

@@ -10,7 +10,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
 from optax_ext._src.core.numerics import soft_threshold
-from optax_ext._src.core.rule import ARRAY, SUM, Clock, Rule, rule_class
+from optax_ext._src.core.rule import ARRAY, SUM, Clock, Rule, elastic_net, rule_class
 from optax_ext._src.core.types import Scalar
 
 
@@ -36,6 +36,9 @@ class Rda(Rule):
 
     def write(self, slots: RdaSlots, weight: Array, grad: Array, clock: Clock) -> RdaSlots:
         return RdaSlots(slots.grad_sum.plus(grad), slots.start)
+
+    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+        return elastic_net(weight, self.l1, self.l2)
 
     def tick(self, clock: Clock) -> Clock:
         return clock.advanced(jnp.ones_like(clock.elapsed.high))

@@ -10,7 +10,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
 from optax_ext._src.core.numerics import within
-from optax_ext._src.core.rule import Clock, rule_class
+from optax_ext._src.core.rule import Clock, elastic_net, rule_class
 from optax_ext._src.core.types import Scalar, ScalarOrSchedule
 from optax_ext._src.online.shrinking import ShrinkingRule, soft_threshold_sum
 
@@ -50,6 +50,11 @@ class TruncatedGradient(ShrinkingRule):
     every: Scalar
 
     penalties = ("l1",)
+
+    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+        exempt = jnp.abs(weight) > self.threshold
+        _, slope, strength = elastic_net(weight, jnp.where(exempt, 0, self.l1), 0.0)
+        return self.l1 * jnp.where(exempt, self.threshold, jnp.abs(weight)), slope, strength
 
     def tick(self, clock: Clock) -> Clock:
         step_size = clock.step_size(self.learning_rate)

@@ -1,0 +1,81 @@
+"""NIST's certified regressions, beside SciPy and NumPy, all with default settings.
+
+python bench/certified_fits.py [--float32]
+"""
+
+import argparse
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import scipy.optimize
+from synthetic import DATA
+from timing import print_setup
+
+import optax_ext as ox
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import nist
+
+
+def scipy_fit(problem, start, **options):
+    """With the exact Jacobian, in float64."""
+    with jax.enable_x64(), warnings.catch_warnings(action="ignore"):
+        residuals = jax.jit(lambda params: problem.model(params, problem.x) - problem.y)
+        return scipy.optimize.least_squares(
+            residuals, start, jax.jit(jax.jacfwd(residuals)), **options
+        )
+
+
+def nonlinear(needed):
+    print(f"{'Digits':10}{'start':>6}{'ours':>7}{'errors':>7}{'SciPy':>7}{'steps':>7}  status")
+    counts = dict.fromkeys(["ours", "SciPy", "CONVERGED", "false successes"], 0)
+    for path in sorted((DATA / "nist" / "nonlinear").glob("*.dat")):
+        problem = nist.nonlinear(path)
+        for number, start in enumerate(problem.starts, 1):
+            fit = ox.models.curve_fit(problem.model, start, problem.x, problem.y)
+            ours = nist.digits(fit.params, problem.params)
+            errors = nist.digits(fit.aux.standard_errors, problem.standard_errors)
+            theirs = nist.digits(scipy_fit(problem, start).x, problem.params)
+            status = ox.Status(int(fit.status)).name
+            digits = f"{ours:7.1f}{errors:7.1f}{theirs:7.1f}"
+            print(f"{path.stem:10}{number:6}{digits}{fit.num_steps:7}  {status}")
+            found = np.asarray(fit.params, float)
+            polished = scipy_fit(problem, found, xtol=1e-15, ftol=1e-15, gtol=1e-15).cost
+            here = scipy_fit(problem, found, max_nfev=1).cost
+            counts["ours"] += ours >= needed
+            counts["SciPy"] += theirs >= needed
+            counts["CONVERGED"] += bool(fit.success)
+            slack = 10.0 ** (1 - needed) * max(1, here)
+            counts["false successes"] += bool(fit.success) and polished < here - slack
+    print(f"With {needed} digits, of 54:", ", ".join(f"{n} {count}" for n, count in counts.items()))
+
+
+def linear(needed):
+    print(f"\n{'Digits':10}{'ours':>7}{'errors':>7}{'NumPy':>7}{'rank':>7}")
+    counts = np.zeros(2, int)
+    for path in sorted((DATA / "nist" / "linear").glob("*.dat")):
+        problem = nist.linear(path)
+        fit = ox.models.lstsq(problem.x, problem.y)
+        peer = np.linalg.lstsq(*(a.astype(fit.params.dtype) for a in (problem.x, problem.y)))[0]
+        ours, theirs = (nist.digits(found, problem.params) for found in (fit.params, peer))
+        errors = nist.digits(fit.aux.standard_errors, problem.standard_errors)
+        print(f"{path.stem:10}{ours:7.1f}{errors:7.1f}{theirs:7.1f}{fit.aux.rank:4}/{len(peer)}")
+        counts += [ours >= needed, theirs >= needed]
+    print(f"With {needed} digits, of 11: ours {counts[0]}, NumPy {counts[1]}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--float32", action="store_true", help="SciPy stays in float64")
+    single = parser.parse_args().float32
+    jax.config.update("jax_enable_x64", not single)
+    print_setup("scipy", "numpy")
+    nonlinear(3 if single else 6)
+    linear(3 if single else 6)
+
+
+if __name__ == "__main__":
+    main()

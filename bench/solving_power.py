@@ -1,0 +1,180 @@
+"""How many CUTEst problems each method solves with default settings, and its false successes.
+
+python bench/solving_power.py [--float32] [--moved N] [METHOD ...]
+
+The peers run to a gradient of 1e-9, and all stop at 2,000 steps. A success is false if SciPy's
+trust-exact or BFGS, started there in float64, gains over 1e-5 (in float32, 1e-3) of max(1, |f|).
+Saddles, which a symmetric start leads to and no gradient can show, are counted apart.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import warnings
+from typing import NamedTuple
+
+import cutest
+import jax
+import numpy as np
+import optax
+import scipy.optimize
+from timing import print_setup
+
+import optax_ext as ox
+
+MAX_STEPS = 2000
+OURS = {
+    **{name: getattr(ox, name) for name in ("newton", "newton_cg", "bfgs", "dfp", "lbfgs")},
+    "lbfgsb": functools.partial(ox.lbfgsb, None, None),
+    "nonlinear_cg": ox.nonlinear_cg,
+    "fletcher-reeves": functools.partial(ox.nonlinear_cg, method="fletcher-reeves"),
+    "hager-zhang": functools.partial(ox.nonlinear_cg, method="hager-zhang"),
+}
+PEERS = ["trust-exact", "BFGS", "L-BFGS-B", "CG", "optax.lbfgs"]
+
+
+class Outcome(NamedTuple):
+    params: np.ndarray
+    success: bool
+    evaluations: int  # Of the value, with or without the gradient.
+
+
+def scipy_solver(method, fun, max_steps=MAX_STEPS, gtol=1e-9):
+    value_and_grad, hessian = jax.jit(jax.value_and_grad(fun)), jax.jit(jax.hessian(fun))
+
+    def as_double(function):
+        return lambda x: jax.tree.map(lambda y: np.asarray(y, float), function(x))
+
+    options = {"gtol": gtol, "maxiter": max_steps} | ({"ftol": 0} if method == "L-BFGS-B" else {})
+    more = {"hess": as_double(hessian)} if method == "trust-exact" else {}
+
+    def run(start):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = scipy.optimize.minimize(
+                    as_double(value_and_grad),
+                    start,
+                    method=method,
+                    jac=True,
+                    options=options,
+                    **more,
+                )
+        except ValueError:  # trust-exact raises at a Hessian that is not finite.
+            return Outcome(start, False, 0)
+        return Outcome(found.x, found.success, found.nfev)
+
+    return run
+
+
+def compiled_solver(method, fun):
+    optimizer, tol = (OURS[method](), None) if method in OURS else (optax.lbfgs(), 1e-9)
+
+    def run(start):
+        found = ox.minimize(fun, start, optimizer, tol=tol, max_steps=MAX_STEPS)
+        return Outcome(np.asarray(found.params, float), bool(found.success), 0)
+
+    return run
+
+
+def count_evaluations(optimizer, fun, start):
+    """By a callback, so that those of the convergence test count too. It is slow."""
+    calls = []
+
+    def counted(x):
+        jax.debug.callback(lambda _: calls.append(1), x)
+        return fun(x)
+
+    jax.block_until_ready(ox.minimize(counted, start, optimizer, max_steps=MAX_STEPS))
+    return len(calls)
+
+
+def solve(methods, num_moved, name):
+    fun, start = cutest.load(name)
+    outcomes = {}
+    for method in methods:
+        compiled = method in OURS or method == "optax.lbfgs"
+        run = (compiled_solver if compiled else scipy_solver)(method, fun)
+        outcomes[method] = [run(x) for x in [start, *cutest.moved(start, num_moved)]]
+    if "bfgs" in methods and "BFGS" in methods:
+        evaluations = count_evaluations(ox.bfgs(), fun, start)
+        outcomes["bfgs"][0] = outcomes["bfgs"][0]._replace(evaluations=evaluations)
+    jax.clear_caches()
+    return name, outcomes
+
+
+def judge(gain, name, outcomes):
+    """For each method and start: whether it solved the problem, and what its claim is worth."""
+    fun = jax.jit(cutest.load(name)[0])
+    grad, hessian = jax.jit(jax.grad(fun)), jax.jit(jax.hessian(fun))
+    rivals = [scipy_solver(method, fun, 200, 1e-14) for method in ("trust-exact", "BFGS")]
+
+    def verdict(outcome):
+        x, value = outcome.params, float(fun(outcome.params))
+        if not outcome.success:
+            return "failure"
+        slack = gain * max(1, abs(value))
+        if cutest.solves(name, value) or not any(
+            fun(run(x).params) < value - slack for run in rivals
+        ):
+            return "success"
+        # At a saddle, the gradient is no part of what there is to gain.
+        scales = np.sqrt(np.abs(np.diag(hessian(x)))) + 1e-300
+        values, vectors = np.linalg.eigh(np.nan_to_num(hessian(x) / scales / scales[:, None]))
+        promised = np.sum((grad(x) / scales @ vectors) ** 2 / np.maximum(np.abs(values), 1e-16))
+        return "saddle" if values[0] < -1e-6 and promised < 1e-3 * slack else "false"
+
+    return {
+        method: [(cutest.solves(name, fun(o.params)), verdict(o), o.evaluations) for o in own]
+        for method, own in outcomes.items()
+    }
+
+
+def workers(x64):
+    setting = ("jax_enable_x64", x64)
+    return multiprocessing.get_context("spawn").Pool(initializer=configure, initargs=setting)
+
+
+def configure(*setting):
+    jax.config.update(*setting)
+
+
+def report(method, results):
+    solved = np.array([[run[0] for run in own] for own in results])
+    verdicts = np.array([[run[1] for run in own] for own in results])
+    evaluations = np.median([own[0][2] for own in results])
+    cells = [solved[:, 0].sum(), f"{solved[:, 1:].sum(0).mean():.1f}", f"{evaluations or '':}"]
+    cells.append((verdicts[:, 0] != "failure").sum())
+    for kind in ("false", "saddle"):
+        cells.append(f"{(verdicts[:, 0] == kind).sum()} + {(verdicts[:, 1:] == kind).sum()}")
+    print(f"{method:16}" + "".join(f"{cell:>12}" for cell in cells))
+    return [name for name, own in zip(cutest.BEST, verdicts, strict=True) if "false" in own]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("methods", nargs="*", default=[*OURS, *PEERS])
+    parser.add_argument("--float32", action="store_true")
+    parser.add_argument("--moved", type=int, default=3, help="moved starts for each problem")
+    arguments = parser.parse_args()
+    print_setup("scipy", "optax", "sif2jax")
+    with workers(not arguments.float32) as pool:
+        found = pool.map(
+            functools.partial(solve, arguments.methods, arguments.moved), cutest.BEST, 1
+        )
+    with workers(True) as pool:
+        judged = pool.starmap(
+            functools.partial(judge, 1e-3 if arguments.float32 else 1e-5), found, 1
+        )
+    print(f"Of {len(cutest.BEST)} problems. False successes and saddles: standard + moved starts.")
+    columns = ["solved", "when moved", "evaluations", "claimed", "false", "saddles"]
+    print(f"{'':16}" + "".join(f"{column:>12}" for column in columns))
+    false = {
+        method: report(method, [own[method] for own in judged]) for method in arguments.methods
+    }
+    for method, names in false.items():
+        if names:
+            print(f"False successes of {method}:", *names)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Dense linear algebra on flattened pytrees."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_ext._src.core import trees
+from optax_ext._src.core.numerics import safe_divide
+from optax_ext._src.core.types import PyTree
+
+_SMALL = 4096  # Entries. Below this, a product is quicker fused with its neighbours than as a call.
+
+
+def flat(tree: PyTree) -> Array:
+    """The leaves as one vector, in the order of `jax.flatten_util.ravel_pytree`."""
+    dtype = trees.scalar_type(tree)
+    return jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)])
+
+
+def unflat(vector: Array, like: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(like)
+    parts = lax.split(vector, [np.size(leaf) for leaf in leaves]) if leaves[1:] else [vector]
+    shaped = [part.reshape(np.shape(leaf)) for part, leaf in zip(parts, leaves, strict=True)]
+    return trees.cast_like(jax.tree.unflatten(structure, shaped), like)
+
+
+def times(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision, which an accelerator does not use unasked."""
+    if b.ndim == 1 and a.size <= _SMALL:
+        return jnp.sum(a * jnp.broadcast_to(b, a.shape), axis=-1)
+    # A CPU has no lower precision, and in jax 0.12 asking for the highest is five times slower.
+    return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
+
+
+def power_of_two(size: Array) -> Array:
+    """The next above `size`, or 1 for 0. Scaling by it rounds nothing."""
+    return jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1])
+
+
+def finer_times(a: Array, b: Array) -> Array:
+    """`a @ b` for matrices whose terms cancel. Their leading bits are multiplied exactly."""
+    bits = max((jnp.finfo(a.dtype).nmant - len(b).bit_length()) // 2, 0)
+
+    def leading(x: Array, axis: int) -> Array:
+        grain = power_of_two(jnp.abs(x).max(axis, keepdims=True)) * 2.0**-bits
+        return jnp.round(safe_divide(x, grain)) * grain
+
+    top_a, top_b = leading(a, 1), leading(b, 0)
+    return times(top_a, top_b) + (times(top_a, b - top_b) + times(a - top_a, b))
+
+
+def norm(x: Array, axis: int = 0) -> Array:
+    """The Euclidean norm, without overflow or underflow in the squares."""
+    size = jnp.max(jnp.abs(x), axis, keepdims=True)
+    return size.squeeze(axis) * jnp.sqrt(jnp.sum(safe_divide(x, size) ** 2, axis))
+
+
+def equilibrated(matrix: Array) -> tuple[Array, Array]:
+    """Returns `(M / d dᵀ, d)` with entries of at most 1, whatever the units of the variables."""
+
+    def divided(matrix: Array, squares: Array) -> tuple[Array, Array]:
+        scales = jnp.where(squares > 0, jnp.sqrt(squares), 1)
+        return matrix / scales[:, None] / scales[None, :], scales
+
+    matrix, first = divided(matrix, jnp.abs(jnp.diagonal(matrix)))
+    # A positive definite matrix is done by now. Others may be largest off the diagonal.
+    matrix, second = divided(matrix, jnp.abs(matrix).max(axis=1))
+    return matrix, first * second
+
+
+def rank_threshold(shape: tuple[int, ...], dtype: jnp.dtype) -> float:
+    """The singular value, as a share of the largest, that rounding alone could give."""
+    return float(jnp.finfo(dtype).eps) * max(4, min(shape), math.sqrt(max(shape)))

@@ -1,0 +1,102 @@
+"""What a method tells a driver.
+
+Facts about a run are in the state, where a driver finds them by type through any `chain`. The
+`Goal` holds functions, so it rides on the transformation, and `optax.chain` drops it.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_ext._src.core import trees
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree
+
+
+class Report(NamedTuple):
+    """A method's own judgement of its progress, which it keeps in its state as `report`.
+
+    The drivers stop when the status is no longer `RUNNING`. They pass their `tol` to `update`.
+    """
+
+    value: Array
+    residual: Array  # Zero at a solution.
+    status: Array  # A `Status`, as int32.
+
+
+def unstarted(params: PyTree) -> Report:
+    """Its infinite value makes `optax.value_and_grad_from_state` evaluate."""
+    value, residual = (jnp.full((), jnp.inf, trees.scalar_type(params)) for _ in range(2))
+    return Report(value, residual, jnp.int32(Status.RUNNING))
+
+
+def first_status(*cases: tuple[Any, Any]) -> Array:
+    """The status of the first `(condition, status)` that holds, or else `RUNNING`."""
+    status = jnp.int32(Status.RUNNING)
+    for condition, own in reversed(cases):
+        status = jnp.where(condition, jnp.int32(own), status)
+    return status
+
+
+class LinesearchState(NamedTuple):
+    """The value and gradient are those of the point stepped to, so nobody evaluates it again."""
+
+    learning_rate: Array  # The multiple of the direction that was taken; 0 after a failure.
+    value: Array
+    grad: PyTree
+    failures: Array  # Searches in a row that found no step.
+    num_evaluations: Array  # Since `init`.
+
+
+class Curvature(NamedTuple):
+    """Marks a method that answers a zero gradient with a direction of negative curvature."""
+
+    indefinite: Array  # Whether the last update found one.
+
+
+class Goal(NamedTuple):
+    """What a method seeks, where that is not a zero of the incoming gradient.
+
+    Under `solve` there is no objective, so its value and gradient arrive as None.
+    """
+
+    optimality: Callable[..., PyTree]  # (params, grad, *args): like `params`, 0 at a solution.
+    value: Callable[..., Array] | None  # (params, value, *args). None where it is not known.
+    stationary: bool = False  # Whether the value has no slope in `params` at a solution.
+    project: Callable[[PyTree], PyTree] | None = None  # To where the objective may be called.
+
+
+class Method(optax.GradientTransformationExtraArgs):
+    goal: Goal | None = None
+
+
+def seeking(goal: Goal, init: Callable[..., Any], update: Callable[..., Any]) -> Method:
+    method = Method(init, update)
+    method.goal = goal
+    return method
+
+
+def find(state: PyTree, wanted: Callable[[Any], bool]) -> list[Any]:
+    return [node for node in jax.tree.leaves(state, wanted) if wanted(node)]
+
+
+def require(method: str, **needed: Any) -> None:
+    """Refuses an `update` call that leaves out something that the method needs."""
+    if missing := [name for name, given in needed.items() if given is None]:
+        keywords = "".join(f", {name}=..." for name in needed if name != "params")
+        raise ValueError(
+            f"{method} needs {' and '.join(missing)}: call update(grads, state, params{keywords}), "
+            "or run it with ox.minimize or ox.solve."
+        )
+
+
+def bound(value_fn: Callable[..., Array], keywords: dict[str, Any]) -> Callable[[PyTree], Array]:
+    """`value_fn` of the parameters alone. As in Optax, it gets the keywords that it names."""
+    named = inspect.signature(value_fn).parameters
+    own = {name: given for name, given in keywords.items() if name in named}
+    return lambda params: value_fn(params, **own)

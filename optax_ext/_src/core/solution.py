@@ -1,0 +1,76 @@
+"""The result of a solve."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree
+
+_ADVICE = {
+    Status.MAX_STEPS: "Raise max_steps, go on with state=, or try a stronger method.",
+    Status.NONFINITE: (
+        "A value or derivative was NaN or infinite. Check the start and the data, or lower the "
+        "learning rate."
+    ),
+    Status.LINESEARCH_FAILED: (
+        "No step lowered the value, though the gradient promises one. Look for a kink, the edge of "
+        "the domain (use ox.lbfgsb for bounds), noise or a wrong gradient. In float32, try float64."
+    ),
+    Status.STALLED: (
+        "It stopped short of the tolerance. Loosen tol, rescale the parameters or use float64."
+    ),
+    Status.NOT_POSITIVE_DEFINITE: (
+        "The curvature is not positive in some direction, so this is no minimum. Conjugate "
+        "gradient needs a positive definite matrix and preconditioner."
+    ),
+    Status.UNBOUNDED: "The value fell as far as the dtype allows. Check its sign, or add bounds.",
+    Status.INVALID_INPUT: "A traced argument is impossible. Outside jit, the error names it.",
+}
+
+
+class History(NamedTuple):
+    """Entry k is from after step k + 1. Those from `num_steps` on repeat the last."""
+
+    value: Array
+    residual: Array
+    params: PyTree  # With `history="params"`; otherwise None.
+
+
+class Solution(NamedTuple):
+    """What `minimize`, `solve` and the models return. It is a pytree."""
+
+    params: PyTree  # After a failure, the best finite point seen.
+    value: Array
+    aux: PyTree  # The objective's second output at `params`, or a model's statistics.
+    residual: Array  # How far the optimality condition is from holding: what `tol` bounds.
+    status: Array  # A `Status`, as int32.
+    num_steps: Array
+    state: PyTree  # The optimizer's. Pass it back to continue.
+    history: History | None
+
+    @property
+    def success(self) -> Array:
+        return self.status == int(Status.CONVERGED)
+
+    def __repr__(self) -> str:
+        outcome = self.status
+        advice: list[str] = []
+        if isinstance(outcome, Array | np.ndarray | np.integer) and not checks.is_traced(outcome):
+            codes, counts = np.unique(outcome, return_counts=True)
+            if set(codes.tolist()) <= set(Status):  # `jax.tree.map` may have put anything there.
+                found = [Status(code) for code in codes.tolist()]
+                names = (f"{n} {status.name}" for n, status in zip(counts, found, strict=True))
+                outcome = ", ".join(names) if outcome.ndim else found[0].name  # type: ignore[assignment]
+                advice = [f"  # {s.name}: {_ADVICE[s]}\n" for s in found if s in _ADVICE]
+        shown = {name: getattr(self, name) for name in ("params", "value", "residual", "num_steps")}
+        with np.printoptions(threshold=20):
+            fields = [f"  {name}={_brief(field)},\n" for name, field in shown.items()]
+        return "".join([f"Solution(\n  status={outcome},\n", *advice, *fields, ")"])
+
+
+def _brief(field: PyTree, most: int = 400) -> str:
+    text = str(field)
+    return text if len(text) <= most else text[:most] + " ..."

@@ -1,0 +1,132 @@
+"""Pytrees as vectors. Each leaf keeps its dtype and its sharding."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_ext._src.core.numerics import safe_divide
+from optax_ext._src.core.types import PyTree, Scalar
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    """Without weak types, which would change in a first step and so compile twice."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, own: jnp.asarray(leaf, jnp.result_type(own)), tree, like)
+
+
+def _real_types(tree: PyTree) -> list[Any]:
+    # `optax.tree.map_params` calls `init` on a tree without leaves.
+    return [jnp.finfo(jnp.result_type(x)).dtype for x in jax.tree.leaves(tree) or [np.float32(0)]]
+
+
+def scalar_type(tree: PyTree) -> np.dtype:
+    """The dtype of dot products: the widest among the leaves."""
+    return max(_real_types(tree), key=lambda dtype: dtype.itemsize)
+
+
+def precision(*trees: PyTree) -> Any:
+    """The `finfo` of the narrowest leaf, which limits what can be resolved."""
+    return jnp.finfo(min(_real_types(trees), key=lambda dtype: dtype.itemsize))
+
+
+def _reduce(reduce: Any, join: Any, function: Callable[..., Array], *trees: PyTree) -> Array:
+    dtype, parts = scalar_type(trees[0]), jax.tree.leaves(jax.tree.map(function, *trees))
+    return functools.reduce(join, (reduce(part).astype(dtype) for part in parts))
+
+
+def total(function: Callable[..., Array], *trees: PyTree) -> Array:
+    return _reduce(jnp.sum, operator.add, function, *trees)
+
+
+def largest(function: Callable[..., Array], *trees: PyTree) -> Array:
+    """For a function that is never negative. NaN wins."""
+    return _reduce(functools.partial(jnp.max, initial=0), jnp.maximum, function, *trees)
+
+
+def everywhere(condition: Callable[..., Array], *trees: PyTree) -> Array:
+    parts = jax.tree.leaves(jax.tree.map(condition, *trees))
+    return functools.reduce(operator.and_, map(jnp.all, parts))
+
+
+def dot(x: PyTree, y: PyTree) -> Array:
+    return total(operator.mul, x, y)
+
+
+def max_norm(x: PyTree) -> Array:
+    return largest(jnp.abs, x)
+
+
+def scaled(factor: Scalar, x: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.asarray(factor, leaf.dtype) * leaf, x)
+
+
+def normalised(x: PyTree) -> PyTree:
+    """At a max-norm of 1, unless it is 0."""
+    size = max_norm(x)
+    return jax.tree.map(lambda leaf: safe_divide(leaf, size.astype(leaf.dtype)), x)
+
+
+def plus(x: PyTree, factor: Scalar, y: PyTree) -> PyTree:
+    """x + factor·y."""
+    return jax.tree.map(operator.add, x, scaled(factor, y))
+
+
+def minus(x: PyTree, y: PyTree) -> PyTree:
+    return jax.tree.map(operator.sub, x, y)
+
+
+def zeros_like(x: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, x)
+
+
+def select(condition: Array, x: PyTree, y: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), x, y)
+
+
+def size(x: PyTree) -> int:
+    return sum(np.size(leaf) for leaf in jax.tree.leaves(x))
+
+
+def shapes(x: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(x)
+    return structure, [np.shape(leaf) for leaf in leaves]
+
+
+def irregular(like: PyTree, seed: Scalar = 0) -> PyTree:
+    """Fixed numbers of either sign, of size 1/2 to 1, that line up with no problem's structure.
+
+    An integer hash of the position: `jax.random` would take longer to compile than a solver.
+    """
+
+    def leaf(number: int, own: Array) -> Array:
+        bits = lax.iota(jnp.uint32, own.size) + jnp.uint32(7919 * number + 1)
+        bits += jnp.asarray(seed).astype(jnp.uint32) * 104729
+        for _ in range(2):
+            bits *= jnp.uint32(0x9E3779B1)
+            bits ^= bits >> 15
+        uniform = (bits >> 8).astype(jnp.finfo(own.dtype).dtype) * 2.0**-24
+        return jnp.where(uniform < 0.5, uniform - 1, uniform).reshape(own.shape).astype(own.dtype)
+
+    leaves, structure = jax.tree.flatten(like)
+    return jax.tree.unflatten(structure, [leaf(number, own) for number, own in enumerate(leaves)])
+
+
+def when(condition: Array, function: Callable[[PyTree], PyTree], operand: PyTree) -> PyTree:
+    """`function(operand)` if `condition`, or else `operand`.
+
+    Under `vmap`, `lax.cond` always runs both branches. This runs only if some member needs it.
+    """
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.zeros_like(carry[0]), function(carry[1])),
+        (condition, operand),
+    )[1]

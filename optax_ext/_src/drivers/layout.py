@@ -1,0 +1,81 @@
+"""Finds, in any optimizer's state, the parts that a driver can use."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_ext._src.core import trees
+from optax_ext._src.core.protocol import Curvature, LinesearchState, Report, find
+from optax_ext._src.core.rule import Clock
+from optax_ext._src.core.types import PyTree
+
+_OPTAX_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+
+
+def _reporters(state: PyTree) -> list[Any]:
+    return find(state, lambda node: isinstance(getattr(node, "report", None), Report))
+
+
+def _of_type(state: PyTree, kind: Any) -> list[Any]:
+    return find(state, lambda node: isinstance(node, kind))
+
+
+def _last(state: PyTree) -> Any:
+    """The state of the transformation whose output is the step."""
+    if isinstance(state, optax.InjectStatefulHyperparamsState):
+        return _last(state.inner_state)
+    return _last(state[-1]) if type(state) is tuple and state else state
+
+
+class Layout:
+    """What the types in a state say. The methods read the values in a state of those types.
+
+    A state that has a `report` may also have `iterate`, its exact parameters, and `grad`, the
+    objective's gradient there.
+    """
+
+    def __init__(self, state: PyTree, params: PyTree) -> None:
+        reporters, last = _reporters(state), _last(state)
+        exact = self.iterate(state)
+        partial = exact is not None and trees.shapes(exact) != trees.shapes(params)
+        if len(reporters) > 1 or partial or (reporters and _of_type(state, optax.MaskedState)):
+            raise ValueError(
+                "optimizer holds a method that judges its own progress, so that method must be the "
+                "only one and see all the parameters: take it out of optax.masked or partition."
+            )
+        self.reports = bool(reporters)
+        self.tests_curvature = bool(_of_type(state, Curvature)) and not self.reports
+        self.searches = isinstance(last, (LinesearchState, *_OPTAX_SEARCHES))
+        # A method that reports keeps its best point itself.
+        self.descends = self.reports or isinstance(last, LinesearchState)
+        # The online L1 methods, which seek more than a zero gradient.
+        self.penalised = bool(_of_type(state, Clock))
+
+    def report(self, state: PyTree) -> Report:
+        return _reporters(state)[0].report
+
+    def iterate(self, state: PyTree) -> PyTree:
+        return next((getattr(own, "iterate", None) for own in _reporters(state)), None)
+
+    def landing(self, state: PyTree) -> tuple[Array, PyTree] | None:
+        """The objective's value and gradient after the step, if the optimizer has them."""
+        if self.reports:
+            own = _reporters(state)[0]
+            return (own.report.value, own.grad) if hasattr(own, "grad") else None
+        last = _last(state)
+        if isinstance(last, LinesearchState | optax.ScaleByZoomLinesearchState):
+            return last.value, jax.tree.map(jnp.conj, last.grad)
+        return None
+
+    def failures(self, state: PyTree, moved: Array) -> Array | None:
+        last = _last(state)
+        if isinstance(last, LinesearchState):
+            return last.failures
+        # Optax's searches keep no count, so only a run without progress ends them.
+        return (~moved).astype(jnp.int32) if self.searches else None
+
+    def indefinite(self, state: PyTree) -> Array:
+        return jnp.stack([own.indefinite for own in _of_type(state, Curvature)]).any()

@@ -1,0 +1,185 @@
+"""The one loop behind `minimize` and `solve`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from optax_ext._src.core import convergence, protocol, trees
+from optax_ext._src.core.convergence import Point, Watch
+from optax_ext._src.core.protocol import Goal, Report, first_status
+from optax_ext._src.core.solution import History, Solution
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.drivers.layout import Layout
+
+
+class _Run(NamedTuple):
+    point: Point
+    state: PyTree
+    status: Array
+    num_steps: Array
+    watch: Watch | None  # None where the method judges itself.
+    confirming: Array | None  # The gradient has passed, and the curvature is being tested.
+    best: Point | None  # None where the last point is the best.
+    history: History | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    optimizer: optax.GradientTransformationExtraArgs
+    objective: Callable[..., Array] | None  # (params, *args). None under `solve`.
+    args: tuple[Any, ...]
+    goal: Goal
+    layout: Layout
+    tol: Array | None
+
+    def run(
+        self, params: PyTree, state: PyTree, max_steps: Any, history: tuple[int, bool] | None
+    ) -> Solution:
+        """`history` gives its length, and whether it holds the parameters."""
+        run = lax.while_loop(
+            lambda run: (run.status == int(Status.RUNNING)) & (run.num_steps < max_steps),
+            self._step,
+            self._start(params, state, history),
+        )
+        point, status = run.point, run.status
+        if run.best is not None:
+            point = trees.select(status == int(Status.CONVERGED), _bare(point), run.best)
+        status = jnp.where(status == int(Status.RUNNING), int(Status.MAX_STEPS), status)
+        kept = None if run.history is None else _padded(run.history, run.num_steps)
+        return Solution(
+            point.params, point.value, None, point.residual, status, run.num_steps, run.state, kept
+        )
+
+    def _start(self, params: PyTree, state: PyTree, history: tuple[int, bool] | None) -> _Run:
+        params = self._projected(params)
+        value, grad = self._evaluate(params)
+        watch = confirming = None
+        if self.layout.reports:
+            # Until the method has looked, nothing is known.
+            unknown = protocol.unstarted(params)
+            point = Point(
+                params, unknown.value if value is None else value, grad, None, unknown.residual
+            )
+            status = unknown.status
+        else:
+            point, watch = self._point(params, value, grad), convergence.watching(params)
+            status = convergence.at_start(point, self.tol)
+        if self.layout.tests_curvature:
+            status, confirming = _pending(status)
+        entries = None
+        if history is not None:
+            entry = History(point.value, point.residual, params if history[1] else None)
+            entries = jax.tree.map(lambda x: jnp.broadcast_to(x, (history[0], *x.shape)), entry)
+        best = None if self.layout.descends else _bare(point)
+        return _Run(point, state, status, jnp.int32(0), watch, confirming, best, entries)
+
+    def _step(self, run: _Run) -> _Run:
+        old = run.point
+        params, state = self._update(run)
+        landing = self.layout.landing(state)
+        value, grad = self._evaluate(params) if landing is None else landing
+        moved = ~trees.everywhere(jnp.equal, params, old.params)
+        watch, confirming = run.watch, run.confirming
+        if watch is None:
+            report = self.layout.report(state)
+            value = report.value if value is None else value
+            new, status = Point(params, value, grad, None, report.residual), self._obeyed(report)
+        else:
+            new = self._point(params, value, grad)
+            failures = self.layout.failures(state, moved)
+            watch, status = convergence.after_step(
+                watch, old, new, self.tol, failures, self._nudged_grad, self._precision(params)
+            )
+        if run.confirming is not None:
+            status, confirming = _pending(status)
+            indefinite = self.layout.indefinite(state)
+            verdict = first_status(
+                (~indefinite, Status.CONVERGED), (~moved, Status.NOT_POSITIVE_DEFINITE)
+            )
+            status = jnp.where(run.confirming & (verdict != int(Status.RUNNING)), verdict, status)
+
+        best = run.best
+        if best is not None:
+            # Without the method's own objective, the latest point is the best that is known.
+            better = True if self.goal.value is None else ~(new.value > best.value)
+            best = trees.select(better & new.finite, _bare(new), best)
+        # A last update that only looked is no step.
+        counts = moved | (status == int(Status.RUNNING))
+        history = run.history
+        if history is not None:
+            entry = History(new.value, new.residual, None if history.params is None else params)
+            history = jax.tree.map(lambda all, x: all.at[run.num_steps].set(x), history, entry)
+        num_steps = run.num_steps + counts.astype(jnp.int32)
+        return _Run(new, state, status, num_steps, watch, confirming, best, history)
+
+    def _update(self, run: _Run) -> tuple[PyTree, PyTree]:
+        params, value, grad = run.point[:3]
+        keywords: dict[str, Any] = {"args": self.args}
+        incoming = trees.zeros_like(params) if grad is None else grad
+        if (objective := self.objective) is not None:
+            # Optax's line searches refuse a keyword that `value_fn` does not name.
+            def value_fn(params: PyTree, args: tuple[Any, ...] = self.args) -> Array:
+                return objective(params, *args)
+
+            keywords |= {"value": value, "grad": grad, "value_fn": value_fn}
+        if self.layout.reports:
+            keywords["tol"] = self.tol
+        if run.confirming is not None:
+            incoming = trees.select(run.confirming, trees.zeros_like(grad), grad)
+        updates, state = self.optimizer.update(incoming, run.state, params, **keywords)
+        exact = self.layout.iterate(state)
+        return optax.apply_updates(params, updates) if exact is None else exact, state
+
+    def _obeyed(self, report: Report) -> Array:
+        """The method's status, held to `tol` in case it ignores that keyword."""
+        if self.tol is None:
+            return report.status
+        claimed, within = report.status == int(Status.CONVERGED), report.residual <= self.tol
+        return first_status(
+            (claimed & ~within, Status.STALLED),
+            (report.status != int(Status.RUNNING), report.status),
+            (within, Status.CONVERGED),
+        )
+
+    def _projected(self, params: PyTree) -> PyTree:
+        return params if self.goal.project is None else self.goal.project(params)
+
+    def _evaluate(self, params: PyTree) -> tuple[Any, PyTree]:
+        if self.objective is None:
+            return None, None
+        value, grad = jax.value_and_grad(self.objective)(params, *self.args)
+        return value.astype(trees.scalar_type(params)), jax.tree.map(jnp.conj, grad)
+
+    def _nudged_grad(self, params: PyTree) -> PyTree:
+        return self._evaluate(params)[1]
+
+    def _precision(self, params: PyTree) -> Any:
+        assert self.objective is not None
+        return trees.precision(params, jax.eval_shape(self.objective, params, *self.args).dtype)
+
+    def _point(self, params: PyTree, value: Array, grad: PyTree) -> Point:
+        optimality = self.goal.optimality(params, grad, *self.args)
+        if self.goal.value is not None:
+            value = self.goal.value(params, value, *self.args)
+        return Point(params, value, grad, optimality, trees.max_norm(optimality))
+
+
+def _bare(point: Point) -> Point:
+    return point._replace(grad=None, optimality=None)
+
+
+def _pending(status: Array) -> tuple[Array, Array]:
+    """Holds back a success, until the curvature has been tested too."""
+    confirming = status == int(Status.CONVERGED)
+    return jnp.where(confirming, int(Status.RUNNING), status), confirming
+
+
+def _padded(history: History, num_steps: Array) -> History:
+    positions = jnp.arange(len(history.value), dtype=jnp.int32)
+    return jax.tree.map(lambda x: x[jnp.minimum(positions, jnp.maximum(num_steps - 1, 0))], history)

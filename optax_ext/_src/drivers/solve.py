@@ -1,0 +1,208 @@
+"""`minimize` and `solve`: the arguments, the compiled call, and the derivatives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks, trees
+from optax_ext._src.core.linalg import flat, unflat
+from optax_ext._src.core.protocol import Goal, first_status
+from optax_ext._src.core.solution import Solution
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree, Scalar
+from optax_ext._src.drivers import implicit
+from optax_ext._src.drivers.layout import Layout
+from optax_ext._src.drivers.loop import Loop
+
+_HIDDEN = (
+    "This solution cannot be differentiated, because the optimizer does not show its optimality "
+    "condition: optax.chain and other wrappers hide it. Pass the method itself, or pass "
+    "optimality_fn=, a function (params, *args) that is zero at the solution."
+)
+_PLAIN = Goal(lambda params, grad, *args: grad, lambda params, value, *args: value, stationary=True)
+
+
+class _Problem(NamedTuple):
+    """All that is static."""
+
+    fun: Callable[..., Any] | None
+    has_aux: bool
+    optimizer: optax.GradientTransformationExtraArgs
+    optimality_fn: Callable[..., PyTree] | None
+    history: tuple[int, bool] | None
+
+
+def solve(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    args: tuple[Any, ...] = (),
+    tol: Scalar | None = None,
+    max_steps: int = 1000,
+    state: PyTree = None,
+    history: bool | Literal["params"] = False,
+    optimality_fn: Callable[..., PyTree] | None = None,
+) -> Solution:
+    """Runs a method that carries its own problem, such as `levenberg_marquardt` or `linear_cg`.
+
+    It is the loop of `minimize`, with the same keywords. `args` go to the method's functions.
+
+    Example:
+        >>> solution = ox.solve(ox.gauss_newton(lambda x, a: x * x - a), 1.0, args=(9.0,))
+        >>> float(solution.params), bool(solution.success)
+        (3.0, True)
+    """
+    return run(None, False, optimizer, params, args, tol, max_steps, state, history, optimality_fn)
+
+
+def run(
+    fun: Callable[..., Any] | None,
+    has_aux: bool,
+    optimizer: Any,
+    params: PyTree,
+    args: tuple[Any, ...],
+    tol: Scalar | None,
+    max_steps: Any,
+    state: PyTree,
+    history: bool | str,
+    optimality_fn: Callable[..., PyTree] | None,
+) -> Solution:
+    checks.optimizer(optimizer)
+    params = checks.solver_parameters(
+        "solve" if fun is None else "minimize", params, allow_complex=True
+    )
+    if trees.size(params) == 0:
+        raise ValueError(f"params must hold at least one number, got {params!r}.")
+    _check_args(args)
+    if history not in (False, True, "params"):
+        raise ValueError(f'history must be False, True or "params", got {history!r}.')
+    kept = (checks.size("max_steps", max_steps), history == "params") if history else None
+    tol, max_steps = checks.stopping(tol, max_steps)
+    if optimality_fn is not None:
+        checks.function("optimality_fn", optimality_fn, "(params, *args)")
+    problem = _Problem(
+        checks.hashable(fun), bool(has_aux), optimizer, checks.hashable(optimality_fn), kept
+    )
+    return _compiled(problem, params, tuple(args), tol, max_steps, state)
+
+
+def _check_args(args: Any) -> None:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, got {type(args).__name__}: write args=(value,).")
+    for path, leaf in jax.tree.leaves_with_path(args):
+        if not isinstance(leaf, Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(
+                f"args{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but args are traced "
+                "and hold only arrays and numbers. Convert it, or bind it with functools.partial."
+            )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(
+    problem: _Problem,
+    params: PyTree,
+    args: tuple[Any, ...],
+    tol: Array | None,
+    max_steps: Array,
+    state: PyTree,
+) -> Solution:
+    optimizer = checks.with_keywords(problem.optimizer)
+    objective = None if problem.fun is None else _objective(problem.fun, problem.has_aux)
+    fresh = optimizer.init(params)
+    layout = Layout(fresh, params)
+    if objective is None and (not layout.reports or layout.landing(fresh) is not None):
+        raise TypeError(
+            "solve runs a method that carries its own problem, such as ox.levenberg_marquardt. "
+            "This optimizer needs an objective: use ox.minimize(fun, params, optimizer)."
+        )
+    state = fresh if state is None else _checked_state(state, fresh)
+    goal, known = _goal(problem, layout)
+    tol = None if tol is None else jnp.asarray(tol, trees.scalar_type(params))
+    loop = Loop(optimizer, objective, args, goal, layout, tol)
+    solution, inputs = implicit.undifferentiated(
+        lambda: loop.run(params, state, max_steps, problem.history)
+    )
+    invalid = max_steps < 1 if tol is None else (max_steps < 1) | jnp.isnan(tol)
+    status = first_status((invalid, Status.INVALID_INPUT), (True, solution.status))
+
+    def value_fn(params: PyTree) -> Array:
+        value = None if objective is None else objective(params, *args)
+        if goal.value is not None:
+            return goal.value(params, value, *args)
+        # Under `solve`, a hidden goal leaves the value's derivative unknown.
+        return jnp.nan * trees.dot(params, params) if value is None else value
+
+    def optimality_fn(params: PyTree) -> PyTree:
+        grad = None if objective is None else jax.grad(objective)(params, *args)
+        return goal.optimality(params, grad, *args)
+
+    params, value = implicit.attach(
+        solution.params,
+        solution.value,
+        status == int(Status.CONVERGED),
+        optimality_fn if known else _HIDDEN,
+        value_fn,
+        stationary=goal.stationary,
+        inputs=inputs,
+    )
+    aux = problem.fun(params, *args)[1] if problem.fun and problem.has_aux else None
+    return solution._replace(params=params, value=value, aux=aux, status=status)
+
+
+def _objective(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Array]:
+    @jax.jit  # So that `fun` is traced once, however many places call it.
+    def objective(params: PyTree, *args: Any) -> Array:
+        value = fun(params, *args)
+        if has_aux:
+            if not isinstance(value, tuple | list) or len(value) != 2:
+                raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
+            value = value[0]
+        if isinstance(value, tuple | list | dict) or value is None:
+            raise TypeError(
+                f"fun must return a real scalar, got a {type(value).__name__}. For a pair "
+                "(value, aux), pass has_aux=True."
+            )
+        if jnp.shape(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            raise TypeError(
+                f"fun must return a real scalar, got {jnp.result_type(value)} of shape "
+                f"{jnp.shape(value)}. Sum it, or for residuals use ox.levenberg_marquardt."
+            )
+        return trees.as_arrays(value)
+
+    return objective
+
+
+def _goal(problem: _Problem, layout: Layout) -> tuple[Goal, bool]:
+    """What the optimizer seeks, and whether that is known."""
+    goal = getattr(problem.optimizer, "goal", None)
+    known = goal is not None or not (layout.reports or layout.penalised)
+    if goal is None:
+        goal = _PLAIN if known else Goal(_PLAIN.optimality, None)
+    if (given := problem.optimality_fn) is None:
+        return goal, known
+
+    def optimality(params: PyTree, grad: PyTree, *args: Any) -> PyTree:
+        found = given(params, *args)
+        if trees.size(found) != trees.size(params):
+            raise ValueError(
+                f"optimality_fn must return one number for each of the {trees.size(params)} "
+                f"parameters, got {trees.size(found)}."
+            )
+        return unflat(flat(found), params)
+
+    return goal._replace(optimality=optimality, stationary=False), True
+
+
+def _checked_state(state: PyTree, fresh: PyTree) -> PyTree:
+    if trees.shapes(state) != trees.shapes(fresh):
+        raise ValueError(
+            "state does not fit this optimizer and these params: pass the .state of an earlier "
+            "Solution from the same optimizer."
+        )
+    return trees.cast_like(state, fresh)

@@ -1,0 +1,156 @@
+"""Linear least squares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core.linalg import finer_times, flat, norm, times, unflat
+from optax_ext._src.core.protocol import Goal, Report, first_status
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree, Scalar
+from optax_ext._src.least_squares.factor import Factor, check_size
+
+
+class LinearLeastSquaresState(NamedTuple):
+    report: Report
+    iterate: PyTree
+
+
+class Regression(NamedTuple):
+    x: Array
+    y: Array  # One column for each target.
+    weights: Array
+    l2: Array | None  # None where it is known to be 0.
+
+    @classmethod
+    def checked(cls, method: str, x: Any, y: Any, weights: Any, l2: Scalar) -> "Regression":
+        x, y = checks.data("x", x), checks.data("y", y)
+        if x.ndim != 2 or 0 in x.shape:
+            raise ValueError(
+                f"x must have shape (rows, columns), got {x.shape}. One column is x[:, None]."
+            )
+        if y.ndim not in (1, 2) or len(y) != len(x) or 0 in y.shape:
+            raise ValueError(
+                f"y must have shape ({len(x)},) or ({len(x)}, targets), as x has {len(x)} rows, "
+                f"got {y.shape}."
+            )
+        checks.dense_size(method, x[0], "ox.linear_cg on the normal equations, or ox.lbfgs")
+        check_size(method, *x.shape)
+        l2 = checks.scalar("l2", checks.nonnegative("l2", l2))
+        dtype = trees.scalar_type((x, y, jnp.float32))
+        return cls(
+            jnp.asarray(x, dtype),
+            jnp.asarray(y, dtype).reshape(len(y), -1),
+            jnp.asarray(checks.weights(weights, (len(x),)), dtype),
+            jnp.asarray(l2, dtype) if checks.is_traced(l2) or l2 > 0 else None,
+        )
+
+    def factor(self) -> Factor:
+        """It has no derivative of its own: those come from the optimality condition."""
+        x, y, weights, l2 = lax.stop_gradient(self)
+        a, b = (jnp.sqrt(weights)[:, None] * part for part in (x, y))
+        if l2 is not None:
+            a = jnp.concatenate([a, jnp.sqrt(l2) * jnp.eye(x.shape[1], dtype=x.dtype)])
+            b = jnp.concatenate([b, jnp.zeros((x.shape[1], y.shape[1]), y.dtype)])
+        return Factor.of(a, b)
+
+    def squares(self, coef: Array) -> Array:
+        """The weighted sum of squared errors of each target."""
+        return (self.weights[:, None] * (times(self.x, coef) - self.y) ** 2).sum(axis=0)
+
+    def value(self, coef: Array) -> Array:
+        penalty = 0 if self.l2 is None else self.l2 * (coef**2).sum()
+        return (self.squares(coef).sum() + penalty) / 2
+
+    def gradient(self, coef: Array, product: Callable[[Array, Array], Array] = times) -> Array:
+        gradient = product(self.x.T, self.weights[:, None] * (times(self.x, coef) - self.y))
+        return gradient if self.l2 is None else gradient + self.l2 * coef
+
+    def optimality(self, coef: Array) -> Array:
+        """Preconditioned to a Jacobian of I, so that derivatives keep the factor's accuracy."""
+        factor, fixed = self.factor(), lax.stop_gradient(self)
+        root = factor.shortest(factor.root)
+        # The shortest solution is a combination of the rows, and stays one as they turn.
+        dual = times(fixed.x, times(root, times(root.T, lax.stop_gradient(coef))))
+        stray = coef - times(self.x.T, fixed.weights[:, None] * dual)
+        return times(root, times(root.T, self.gradient(coef))) + (stray - factor.shortest(stray))
+
+
+@jax.jit
+def _solved(problem: Regression) -> tuple[Array, Report]:
+    factor = problem.factor()
+    coef = factor.shortest(times(factor.root, factor.explained))
+    # One step of refinement. With large residuals, it gains only the digits that the gradient has.
+    slope = problem.gradient(coef, finer_times)
+    coef -= factor.shortest(times(factor.root, times(factor.root.T, slope)))
+    value, gradient = problem.value(coef), problem.gradient(coef)
+    # A sound factorisation leaves a gradient of rounding alone. This catches one that was not.
+    targets = jnp.sqrt(problem.weights)[:, None] * problem.y
+    size = norm(factor.scales[:, None] * coef) + norm(targets)
+    allowed = float(jnp.finfo(coef.dtype).eps) ** 0.4 * size[None]
+    status = first_status(
+        (jnp.any(problem.weights < 0) | ~jnp.any(problem.weights != 0), Status.INVALID_INPUT),
+        (~jnp.isfinite(value) | ~jnp.isfinite(gradient).all(), Status.NONFINITE),
+        (jnp.all(jnp.abs(gradient) / factor.scales[:, None] <= allowed), Status.CONVERGED),
+        (True, Status.STALLED),
+    )
+    return coef, Report(value, jnp.abs(gradient).max(), status)
+
+
+def method_of(problem: Regression) -> optax.GradientTransformationExtraArgs:
+    shape = problem.x.shape[1], problem.y.shape[1]
+
+    def as_matrix(params: PyTree) -> Array:
+        return flat(params).reshape(shape).astype(problem.x.dtype)
+
+    def init(params: PyTree) -> LinearLeastSquaresState:
+        params = checks.solver_parameters("linear_least_squares", params)
+        if trees.size(params) != shape[0] * shape[1]:
+            raise ValueError(
+                f"params must hold one number for each of {shape[0]} columns and {shape[1]} "
+                f"targets, got {trees.size(params)}."
+            )
+        return LinearLeastSquaresState(protocol.unstarted(params), jax.tree.map(jnp.copy, params))
+
+    def update(
+        updates: PyTree, state: LinearLeastSquaresState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, LinearLeastSquaresState]:
+        protocol.require("linear_least_squares", params=params)
+        params, (coef, report) = trees.as_arrays(params), _solved(problem)
+        iterate = trees.select(jnp.isfinite(coef).all(), unflat(coef.ravel(), params), params)
+        state = LinearLeastSquaresState(trees.cast_like(report, state.report), iterate)
+        return trees.minus(iterate, params), state
+
+    goal = Goal(
+        lambda params, grad, *args: unflat(problem.optimality(as_matrix(params)).ravel(), params),
+        lambda params, value, *args: problem.value(as_matrix(params)),
+        stationary=True,
+    )
+    return protocol.seeking(goal, init, update)
+
+
+def linear_least_squares(
+    x: Any, y: Any, *, weights: Any = None, l2: Scalar = 0.0
+) -> optax.GradientTransformationExtraArgs:
+    """Minimises `Σ wᵢ (xᵢᵀβ − yᵢ)² / 2 + l2 ‖β‖² / 2`, in one update.
+
+    It ignores the incoming gradient. Where the columns are dependent, it gives the shortest β.
+    `ox.models.lstsq` is the same in one call, with standard errors.
+
+    Args:
+        x: Shape (rows, columns), with at most 10,000 columns.
+        y: Shape (rows,) or (rows, targets). The parameters, flattened, are β row by row.
+        weights: One for each row, at least 0.
+        l2: The ridge penalty.
+
+    Example:
+        >>> method = ox.linear_least_squares([[1.0, 2.0], [2.0, 4.0]], [1.0, 2.0])
+        >>> [round(x, 4) for x in ox.solve(method, jnp.zeros(2)).params.tolist()]
+        [0.2, 0.4]
+    """
+    return method_of(Regression.checked("linear_least_squares", x, y, weights, l2))

@@ -1,0 +1,1 @@
+"""Whole problems in one call."""

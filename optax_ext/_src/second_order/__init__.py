@@ -1,0 +1,1 @@
+"""Newton, quasi-Newton and conjugate gradient methods."""

@@ -1,0 +1,112 @@
+"""BFGS and DFP, which keep a dense estimate D of the inverse Hessian."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks, trees
+from optax_ext._src.core.linalg import flat, times, unflat
+from optax_ext._src.core.numerics import safe_rsqrt
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.second_order import secant
+from optax_ext._src.second_order.searched import searched
+
+
+class DenseMemory(NamedTuple):
+    inverse_hessian: Array  # Over the flattened parameters.
+
+    def times(self, vector: PyTree) -> PyTree:
+        return unflat(times(self.inverse_hessian, flat(vector)), vector)
+
+
+def _bfgs(inverse: Array, s: Array, y: Array) -> Array:
+    """(I − s yᵀ) D (I − y sᵀ) + s sᵀ, as one symmetric update of rank two."""
+    image = times(inverse, y)
+    other = (1 + times(y, image)) / 2 * s - image
+    return inverse + (jnp.outer(s, other) + jnp.outer(other, s))
+
+
+def _dfp(inverse: Array, s: Array, y: Array) -> Array:
+    """D + s sᵀ − D y yᵀ D / yᵀD y."""
+    image = times(inverse, y)
+    image *= safe_rsqrt(jnp.maximum(times(y, image), 0))
+    return inverse + jnp.outer(s, s) - jnp.outer(image, image)
+
+
+def _dense(
+    name: str, formula: Callable[[Array, Array, Array], Array], self_scaling: bool
+) -> optax.GradientTransformationExtraArgs:
+    def identity(params: PyTree) -> DenseMemory:
+        size = checks.dense_size(name, params, "ox.lbfgs")
+        return DenseMemory(jnp.eye(size, dtype=trees.scalar_type(params)))
+
+    def learn(memory: DenseMemory, pair: secant.Pair, grad: PyTree) -> DenseMemory:
+        fresh = pair.inverse_curvature * identity(pair.s).inverse_hessian
+        inverse, y = jnp.where(pair.first, fresh, memory.inverse_hessian), flat(pair.y)
+        if self_scaling:
+            predicted = times(y, times(inverse, y))  # It should be sᵀy, which is 1.
+            inverse *= 1 / jnp.where((predicted > 0) & (predicted < 1), predicted, 1)
+        return DenseMemory(formula(inverse, flat(pair.s), y))
+
+    return secant.direction(name, identity, learn, DenseMemory.times)
+
+
+def scale_by_bfgs(*, self_scaling: bool = True) -> optax.GradientTransformationExtraArgs:
+    """The direction of `bfgs`: the gradient times the estimate of the inverse Hessian."""
+    return _dense("bfgs", _bfgs, self_scaling)
+
+
+def scale_by_dfp(*, self_scaling: bool = True) -> optax.GradientTransformationExtraArgs:
+    """The direction of `dfp`: the gradient times the estimate of the inverse Hessian."""
+    return _dense("dfp", _dfp, self_scaling)
+
+
+def bfgs(
+    *, self_scaling: bool = True, linesearch: optax.GradientTransformation | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """The quasi-Newton method of choice for up to a few hundred parameters.
+
+    It steps along `−D g`. With `s = x₊ − x`, `y = g₊ − g` and `ρ = 1 / sᵀy`, the estimate of the
+    inverse Hessian becomes `(I − ρ s yᵀ) D (I − ρ y sᵀ) + ρ s sᵀ`; `inverse_hessian` reads it. A
+    step costs O(n²), and it takes at most 10,000 parameters.
+
+    Args:
+        self_scaling: Before an update, multiplies D by `sᵀy / yᵀD y` where that is above 1. The
+            formula is slow to mend an estimate that is too small, as on badly scaled problems.
+        linesearch: By default `ox.wolfe()`.
+
+    Example:
+        >>> solution = ox.minimize(lambda x: jnp.cosh(x - 2).sum(), jnp.zeros(2), ox.bfgs())
+        >>> solution.params.round(4).tolist(), bool(solution.success)
+        ([2.0, 2.0], True)
+
+    Reference:
+        Nocedal and Wright, Numerical Optimization, 2006, section 6.1.
+    """
+    return searched(scale_by_bfgs(self_scaling=self_scaling), linesearch)
+
+
+def dfp(
+    *, self_scaling: bool = True, linesearch: optax.GradientTransformation | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Davidon-Fletcher-Powell, the first quasi-Newton method.
+
+    As `bfgs`, with the update `D + ρ s sᵀ − D y yᵀ D / yᵀD y`. It mends a poor estimate more
+    slowly, so it needs a closer line search.
+
+    Args:
+        self_scaling: As in `bfgs`.
+        linesearch: By default `ox.wolfe(curvature=0.1)`.
+
+    Example:
+        >>> solution = ox.minimize(lambda x: jnp.cosh(x - 2).sum(), jnp.zeros(2), ox.dfp())
+        >>> solution.params.round(4).tolist()
+        [2.0, 2.0]
+
+    Reference:
+        Nocedal and Wright, Numerical Optimization, 2006, section 6.1.
+    """
+    return searched(scale_by_dfp(self_scaling=self_scaling), linesearch, curvature=0.1)

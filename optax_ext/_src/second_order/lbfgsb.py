@@ -1,0 +1,213 @@
+"""L-BFGS with bounds."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from optax_ext._src.core import checks, convergence, protocol, trees
+from optax_ext._src.core.convergence import Point, Watch
+from optax_ext._src.core.linalg import flat, times, unflat
+from optax_ext._src.core.protocol import Goal, LinesearchState, Report, first_status
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.linesearch.box import Box
+from optax_ext._src.second_order import bounded_step, secant
+from optax_ext._src.second_order.limited_memory import LimitedMemory
+from optax_ext._src.second_order.searched import chosen
+
+
+class LbfgsbState(NamedTuple):
+    report: Report
+    iterate: PyTree  # Exactly on its bounds, which `params + updates` can miss by a rounding.
+    grad: PyTree
+    direction: secant.QuasiNewtonState  # This and the rest are over the flattened parameters.
+    # Only its leaves, since `optax.value_and_grad_from_state` needs `value` to be a unique name.
+    linesearch: tuple[Array, ...]
+    failures: Array
+    watch: Watch
+
+
+def lbfgsb(
+    lower: PyTree,
+    upper: PyTree,
+    *,
+    memory_size: int = 10,
+    linesearch: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """L-BFGS-B: limited-memory BFGS for `lower ≤ params ≤ upper`.
+
+    A start outside the bounds is moved onto them, and no point outside is evaluated. Its residual
+    is the gradient's max-norm, leaving out the parameters that press against a bound. It reads the
+    gradient from `grad`, and ignores the incoming one.
+
+    Args:
+        lower: A number, or a pytree like the parameters or a prefix of one. None is no bound.
+        upper: Likewise.
+        memory_size: The number of pairs kept.
+        linesearch: By default `ox.wolfe()`.
+
+    Example:
+        >>> optimizer = ox.lbfgsb(0.0, jnp.array([1.0, 5.0]))
+        >>> solution = ox.minimize(lambda x: jnp.cosh(x - 2).sum(), jnp.zeros(2), optimizer)
+        >>> solution.params.round(4).tolist()
+        [1.0, 2.0]
+
+    Reference:
+        Byrd, Lu, Nocedal and Zhu, A Limited Memory Algorithm for Bound Constrained Optimization,
+        1995.
+    """
+    capacity, search = checks.size("memory_size", memory_size), chosen(linesearch)
+    if all(np.isscalar(bound) for bound in (lower, upper)):
+        _box(lower, upper, 0.0)  # Other bounds can be checked only beside the parameters.
+
+    def init(params: PyTree) -> LbfgsbState:
+        params = checks.solver_parameters("lbfgsb", params)
+        _box(lower, upper, params)
+        x = flat(params)
+        return LbfgsbState(
+            protocol.unstarted(params),
+            jax.tree.map(jnp.copy, params),
+            trees.zeros_like(params),
+            secant.QuasiNewtonState(LimitedMemory.empty(capacity, x), secant.unstarted(x)),
+            tuple(trees.as_arrays(jax.tree.leaves(search.init(x)))),
+            jnp.zeros((), jnp.int32),
+            convergence.watching(x),
+        )
+
+    def update(
+        updates: PyTree,
+        state: LbfgsbState,
+        params: PyTree = None,
+        *,
+        value: Any = None,
+        grad: PyTree = None,
+        value_fn: Any = None,
+        tol: Array | None = None,
+        **extra_args: Any,
+    ) -> tuple[PyTree, LbfgsbState]:
+        protocol.require("lbfgsb", params=params, value=value, grad=grad, value_fn=value_fn)
+        params, fun = trees.as_arrays(params), protocol.bound(value_fn, extra_args)
+        box, given = _box(lower, upper, params), flat(params)
+
+        def objective(x: Array) -> Array:
+            # Past a bound the value is constant, and on it the slope is whole.
+            inside = jnp.where(box.clip(x) == x, x, lax.stop_gradient(box.clip(x)))
+            return fun(unflat(inside, params)).astype(x.dtype)
+
+        def point(x: Array, value: Array, grad: Array) -> Point:
+            optimality = box.projected_gradient(x, grad)
+            return Point(x, value, grad, optimality, jnp.abs(optimality).max())
+
+        evaluate, x = jax.value_and_grad(objective), box.clip(given)
+        known = jnp.asarray(value, x.dtype), flat(trees.cast_like(grad, params))
+        old = point(x, *trees.when(jnp.any(x != given), lambda _: evaluate(x), known))
+        direction, memory = _direction(state.direction, box, old)
+
+        searching = jax.tree.unflatten(jax.tree.structure(search.init(x)), state.linesearch)
+        keywords = {"value": old.value, "grad": old.grad, "value_fn": objective}
+        if isinstance(searching, LinesearchState):
+            _, searched = search.update(direction, searching, x, **keywords, _box=box)
+            landed = box.along(x, searched.learning_rate, direction)
+            new = point(landed, searched.value, searched.grad)
+        else:  # Another search knows no bounds, and may take a step that failed.
+            step, searched = search.update(direction, searching, x, **keywords)
+            new = point(box.clip(x + step), *evaluate(box.clip(x + step)))
+            new = trees.select(new.finite & (new.value < old.value), new, old)
+
+        failures = jnp.where(jnp.all(new.params == x), state.failures + 1, 0)
+        # After an end, the problem may be a new one.
+        ended = state.report.status != int(Status.RUNNING)
+        watch, status = convergence.after_step(
+            trees.select(ended, convergence.watching(x), state.watch),
+            old,
+            new,
+            tol,
+            failures,
+            lambda x: evaluate(box.clip(x))[1],
+            trees.precision(params, value),
+        )
+        status = first_status(
+            (~jnp.all(box.lower <= box.upper), Status.INVALID_INPUT), (True, status)
+        )
+        iterate = unflat(new.params, params)
+        return trees.minus(iterate, params), LbfgsbState(
+            Report(new.value, new.residual, status),
+            iterate,
+            unflat(new.grad, params),
+            memory,
+            tuple(trees.cast_like(jax.tree.leaves(searched), list(state.linesearch))),
+            failures,
+            watch,
+        )
+
+    def optimality(params: PyTree, grad: PyTree, *args: Any) -> PyTree:
+        box = _box(lower, upper, params)
+        return unflat(box.projected_gradient(flat(params), flat(grad)), params)
+
+    def project(params: PyTree) -> PyTree:
+        return unflat(_box(lower, upper, params).clip(flat(params)), params)
+
+    goal = Goal(optimality, lambda params, value, *args: value, project=project)
+    return protocol.seeking(goal, init, update)
+
+
+@jax.jit  # Without memory the model is NaN, which `jax_debug_nans` need not see.
+def _direction(
+    state: secant.QuasiNewtonState, box: Box, point: Point
+) -> tuple[Array, secant.QuasiNewtonState]:
+    x, grad = point.params, point.grad
+    pair = secant.pair(state.previous, x, grad)
+    memory = state.memory.learn(pair, grad)
+    previous = secant.advanced(state.previous, x, grad, pair)
+    modelled = bounded_step.target(memory, box, x, grad) - x
+    plain = box.clip(x - secant.memoryless(x, point.optimality, pair.stuck)) - x
+    usable = ~previous.restarted & (times(grad, modelled) < 0) & jnp.isfinite(modelled).all()
+    # Where rounding has spoilt the model, the memory starts anew.
+    previous = previous._replace(restarted=~usable)
+    return jnp.where(usable, modelled, plain), secant.QuasiNewtonState(memory, previous)
+
+
+def _box(lower: PyTree, upper: PyTree, params: PyTree) -> Box:
+    lows, highs = _leaves("lower", lower, params, -np.inf), _leaves("upper", upper, params, np.inf)
+    for (path, _), low, high in zip(jax.tree.leaves_with_path(params), lows, highs, strict=True):
+        if checks.is_traced(low, high):
+            continue
+        if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
+            raise ValueError(
+                f"lower must be at most upper, and leave a finite value, but for "
+                f"params{jax.tree_util.keystr(path)} they are {low} and {high}."
+            )
+    leaves = jax.tree.leaves(params)
+
+    def spread(bounds: list[Any]) -> Array:
+        return flat([jnp.full_like(x, b) for x, b in zip(leaves, bounds, strict=True)])
+
+    return Box(spread(lows), spread(highs))
+
+
+def _leaves(name: str, bound: PyTree, params: PyTree, absent: float) -> list[Any]:
+    """One bound for each leaf of `params`. Concrete ones stay on the host, to be checked."""
+    leaves: list[Any] = []
+
+    def spread(own: Any, covered: PyTree) -> None:
+        own = absent if own is None else own
+        own = jnp.asarray(own) if checks.is_traced(own) else np.asarray(own, float)
+        for leaf in jax.tree.leaves(covered):
+            if np.broadcast_shapes(own.shape, np.shape(leaf)) != np.shape(leaf):
+                raise ValueError(f"shape {own.shape} is larger than {np.shape(leaf)}")
+            leaves.append(own)
+
+    try:
+        if jax.tree_util.all_leaves([params]):
+            spread(bound, params)  # A list is then an array.
+        else:
+            jax.tree.map(spread, bound, params, is_leaf=lambda node: node is None)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be a number, or a pytree like params or a prefix of it: {error}"
+        ) from None
+    return leaves

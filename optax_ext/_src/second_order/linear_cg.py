@@ -1,0 +1,140 @@
+"""Conjugate gradient for a linear system."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core.numerics import safe_divide
+from optax_ext._src.core.protocol import Goal, Report, first_status
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.second_order.conjugate import Conjugate
+
+
+class LinearCgState(NamedTuple):
+    report: Report
+    iterate: PyTree
+    conjugate: Conjugate  # Divided by `verified`, which keeps its products in range.
+    verified: Array  # The residual when it was last computed afresh.
+    stiffest: Array  # The largest pᵀA p / pᵀp met: an estimate of ‖A‖.
+
+
+def linear_cg(
+    matvec: Callable[..., PyTree], b: PyTree, *, preconditioner: Callable[..., PyTree] | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Solves `A x = b` for a symmetric positive definite A, given only its products.
+
+    Run it with `ox.solve`. It ignores the incoming gradient. Its value is `xᵀA x / 2 − bᵀx`, and
+    its residual is the max-norm of `b − A x`, computed afresh before any success is reported. It
+    stops with `NOT_POSITIVE_DEFINITE` where it meets a direction without positive curvature.
+
+    Args:
+        matvec: `matvec(v, *args)` returns `A v`, as a pytree like `v`.
+        b: A pytree like the parameters.
+        preconditioner: `preconditioner(v, *args)` applies a positive definite estimate of `A⁻¹`.
+
+    Example:
+        >>> method = ox.linear_cg(lambda v: jnp.array([1.0, 4.0]) * v, jnp.array([3.0, 2.0]))
+        >>> ox.solve(method, jnp.zeros(2)).params.round(4).tolist()
+        [3.0, 0.5]
+
+    Reference:
+        Hestenes and Stiefel, Methods of Conjugate Gradients for Solving Linear Systems, 1952.
+    """
+    checks.function("matvec", matvec, "(v, *args), such as lambda v: matrix @ v")
+    if preconditioner is not None:
+        checks.function("preconditioner", preconditioner, "(v, *args)")
+
+    def applied(name: str, function: Any, v: PyTree, args: tuple[Any, ...]) -> PyTree:
+        return v if function is None else checks.like_params(name, function(v, *args), v)
+
+    def remainder(x: PyTree, args: tuple[Any, ...]) -> PyTree:
+        image = applied("matvec's result", matvec, x, args)
+        return trees.minus(checks.like_params("b", b, x), image)
+
+    def value(x: PyTree, remainder: PyTree) -> Array:
+        return -(trees.dot(x, remainder) + trees.dot(x, checks.like_params("b", b, x))) / 2
+
+    def init(params: PyTree) -> LinearCgState:
+        params = checks.solver_parameters("linear_cg", params)
+        zero, nothing = jnp.zeros((), trees.scalar_type(params)), trees.zeros_like(params)
+        start = LinearCgState(
+            protocol.unstarted(params), params, Conjugate.start(nothing), zero, zero
+        )
+        return jax.tree.map(jnp.copy, start)
+
+    def update(
+        updates: PyTree,
+        state: LinearCgState,
+        params: PyTree = None,
+        *,
+        args: tuple[Any, ...] = (),
+        tol: Array | None = None,
+        **extra_args: Any,
+    ) -> tuple[PyTree, LinearCgState]:
+        protocol.require("linear_cg", params=params)
+        params = trees.as_arrays(params)
+        eps = float(trees.precision(params).eps)
+        size = trees.max_norm(checks.like_params("b", b, params))
+        target = eps**0.75 * size if tol is None else tol
+
+        def afresh(state: LinearCgState) -> LinearCgState:
+            found = remainder(state.iterate, args)
+            conjugate = Conjugate.start(trees.normalised(found))
+            return state._replace(conjugate=conjugate, verified=trees.max_norm(found))
+
+        # The recurrence holds only from where it left off, and after an end the system may be new.
+        ended = state.report.status != int(Status.RUNNING)
+        slack = eps**0.75 * trees.max_norm(params)
+        elsewhere = trees.max_norm(trees.minus(params, state.iterate)) > slack
+        restart = ended | elsewhere | (state.verified == 0)
+        x = trees.select(restart, params, state.iterate)
+        # With b = 0 no relative residual could be met, but the answer is known.
+        x = trees.select(size == 0, trees.zeros_like(params), x)
+        state = trees.when(restart, afresh, state._replace(iterate=x))
+
+        conjugate, length, curvature = state.conjugate.step(
+            lambda v: applied("matvec's result", matvec, v, args),
+            lambda v: applied("preconditioner's result", preconditioner, v, args),
+        )
+        done = restart & (state.verified <= target)
+        refused = ~done & ((curvature <= 0) | (conjugate.product <= 0))
+        moves = ~done & ~refused & jnp.isfinite(length)
+        squared = trees.dot(conjugate.direction, conjugate.direction)
+        stepped = state._replace(
+            iterate=trees.plus(x, length * state.verified, conjugate.direction),
+            conjugate=conjugate,
+            stiffest=jnp.maximum(state.stiffest, safe_divide(curvature, squared)),
+        )
+        state, before = trees.select(moves, stepped, state), state.verified
+
+        # The recurrence goes on falling after the true residual has met its rounding.
+        floor = eps * (size + state.stiffest * trees.max_norm(state.iterate))
+        estimate = before * trees.max_norm(state.conjugate.remainder)
+        checked = moves & (estimate <= jnp.maximum(target, floor / 4))
+        state = trees.when(checked, afresh, state)
+        left = trees.scaled(state.verified, state.conjugate.remainder)
+        residual = trees.max_norm(left)
+        stalled = checked & (residual > before / 2)
+        at_limit = stalled & (residual <= 100 * floor) & (residual <= eps**0.25 * size)
+        met = (done | checked) & (residual <= target)
+        status = first_status(
+            (~jnp.isfinite(residual + curvature), Status.NONFINITE),
+            (met | (at_limit & (tol is None)), Status.CONVERGED),
+            (refused, Status.NOT_POSITIVE_DEFINITE),
+            (stalled | ~moves, Status.STALLED),
+        )
+        report = Report(value(state.iterate, left), residual, status)
+        return trees.minus(state.iterate, params), state._replace(report=report)
+
+    goal = Goal(
+        lambda x, grad, *args: trees.scaled(-1, remainder(x, args)),
+        lambda x, _, *args: value(x, remainder(x, args)),
+        stationary=True,
+    )
+    return protocol.seeking(goal, init, update)

@@ -1,0 +1,126 @@
+"""Derivatives of a solution."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.test_util import check_grads
+from problems import positive_definite, quadratic
+from support import assert_close
+
+import optax_ext as ox
+
+MATRIX, B = positive_definite(3), np.array([1.0, -2.0, 0.5])
+
+
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(
+    "solver",
+    [
+        lambda b: ox.minimize(quadratic, jnp.zeros(3), args=(MATRIX, b)),
+        lambda b: ox.minimize(lambda x: quadratic(x, MATRIX, b), b, ox.newton()),
+        lambda b: ox.minimize(lambda x: quadratic(x, MATRIX, b), b, optax.lbfgs()),
+        lambda b: ox.solve(ox.linear_cg(lambda v: MATRIX @ v, b), jnp.zeros(3)),
+    ],
+    ids=["args", "closure", "optax", "linear_cg"],
+)
+def test_match_the_closed_form(solver, differentiate):
+    found = differentiate(lambda b: solver(b)[:2])(B)
+    assert_close(found, (np.linalg.inv(MATRIX), -np.linalg.solve(MATRIX, B)), 1e-3)
+
+
+def test_match_finite_differences_to_second_order_with_aux(x64):
+    def objective(params, a):
+        x, y = params["x"], params["y"]
+        return jnp.sum(jnp.cosh(x - a * y)) + (y - a[0]) ** 2 + x @ x, x * a
+
+    @jax.jit
+    def outcome(a):
+        start = {"x": jnp.zeros(2), "y": 0.0}
+        return ox.minimize(objective, start, ox.newton(), args=(a,), has_aux=True, tol=1e-13)[:3]
+
+    check_grads(outcome, (np.array([0.7, -0.4]),), order=2)
+
+
+def test_work_under_vmap_and_are_nan_only_where_the_solve_failed():
+    def argmin(a):
+        return ox.minimize(lambda x: jnp.exp(x) - a * x, 0.0, max_steps=30)[:2]
+
+    params, value = jax.jit(jax.vmap(jax.jacrev(argmin)))(jnp.array([2.0, -1.0]))
+    np.testing.assert_allclose([params, value], [[0.5, np.nan], [-np.log(2), np.nan]], rtol=1e-4)
+
+
+def test_take_no_memory_for_each_step():
+    def memory(max_steps):
+        slope = jax.grad(
+            lambda b: ox.minimize(quadratic, b, args=(MATRIX, b), max_steps=max_steps).params[0]
+        )
+        return jax.jit(slope).lower(B).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(10) == memory(100_000)
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_of_a_large_problem_need_no_matrix(bounded):
+    curvatures, b = jnp.linspace(1, 9, 50_000), jnp.linspace(-1, 1, 50_000)
+    optimizer = ox.lbfgsb(0.0, None) if bounded else ox.lbfgs()
+
+    def total(b):
+        return ox.minimize(
+            lambda x: jnp.sum(curvatures * x * x / 2 - b * x), b * 0, optimizer, tol=1e-4
+        ).params.sum()
+
+    assert_close(jax.grad(total)(b), jnp.where(bounded & (b < 0), 0, 1 / curvatures), 1e-2)
+
+
+def test_follow_the_bounds_that_hold():
+    def outcome(upper, centre):
+        optimizer = ox.lbfgsb(None, upper)
+        return ox.minimize(
+            lambda x: (x[0] - centre) ** 2 + (x[1] - x[0] / 2) ** 2, jnp.zeros(2), optimizer
+        )[:2]
+
+    params, value = jax.jacrev(outcome, (0, 1))(1.0, 3.0)
+    assert_close((params, value), ((np.array([1, 0.5]), np.zeros(2)), (-4.0, 4.0)), 1e-3)
+
+
+def test_of_a_lasso_keep_its_zeros():
+    def outcome(l1, centre):
+        return ox.minimize(
+            lambda x: jnp.sum((x - centre) ** 2) / 2, jnp.ones(2), ox.fobos(0.5, l1=l1)
+        )[:2]
+
+    params, value = jax.jacrev(outcome, (0, 1))(1.0, jnp.array([3.0, 0.2]))
+    assert_close(
+        (params, value), ((np.array([-1, 0]), np.diag([1, 0])), (2.0, np.array([1, 0.2]))), 1e-3
+    )
+
+
+@pytest.mark.parametrize("method", [ox.lbfgsb(None, 1.0), ox.fobos(0.5, l1=2.0)])
+def test_a_chain_that_hides_the_condition_names_optimality_fn(method):
+    def argmin(a, **options):
+        return ox.minimize(
+            lambda x, a: (x - a) ** 2 / 2, 0.0, optax.chain(method), args=(a,), **options
+        ).params
+
+    assert_close(argmin(3.0), 1.0)
+    with pytest.raises(ValueError, match="optimality_fn="):
+        jax.grad(argmin)(3.0)
+    assert_close(jax.grad(argmin)(3.0, optimality_fn=lambda x, a: x - a + 2), 1.0)
+
+
+def test_an_unused_parameter_does_not_spoil_the_others():
+    slope = jax.grad(lambda a: ox.minimize(lambda x: (x[0] - 2 * a) ** 2, jnp.zeros(2)).params[0])
+    assert_close(slope(1.0), 2.0)
+
+
+def test_the_value_needs_no_second_derivative():
+    @jax.custom_vjp
+    def square(x):
+        return x * x
+
+    square.defvjp(
+        lambda x: (x * x, x), lambda x, g: (jax.pure_callback(lambda x: 2 * x, x, x) * g,)
+    )
+    assert_close(jax.grad(lambda a: ox.minimize(lambda x: square(x) - a * x, 1.0).value)(3.0), -1.5)

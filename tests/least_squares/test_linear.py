@@ -1,0 +1,130 @@
+import jax
+import jax.numpy as jnp
+import nist
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.test_util import check_grads
+from problems import status
+from sklearn.linear_model import Ridge
+from support import assert_close
+
+import optax_ext as ox
+
+lstsq = ox.models.lstsq
+
+
+def regression(rows=30, columns=4, seed=0):
+    random = np.random.default_rng(seed)
+    return (
+        random.normal(size=(rows, columns)),
+        random.normal(size=(rows, 2)),
+        random.uniform(0.1, 3, rows),
+    )
+
+
+def test_matches_nist(data, x64):
+    paths = sorted((data / "nist" / "linear").glob("*.dat"))
+    assert len(paths) == 11
+    for path in paths:
+        problem = nist.linear(path)
+        fit = lstsq(problem.x, problem.y)
+        assert fit.success, path.stem
+        assert nist.digits(fit.params, problem.params) >= 7, path.stem
+        assert nist.digits(fit.aux.standard_errors, problem.standard_errors) >= 6, path.stem
+
+
+@pytest.mark.parametrize("l2", [0.0, 2.5])
+def test_weights_ridge_and_targets_match_scikit_learn(l2, dtype):
+    x, y, weights = regression()
+    fit = lstsq(x, y, weights=weights, l2=l2)
+    expected = Ridge(alpha=l2, fit_intercept=False).fit(x, y, weights).coef_.T
+    assert fit.params.dtype == dtype
+    assert_close(fit.params, expected)
+    squares = weights @ (x @ expected - y) ** 2
+    assert_close(fit.value, (squares.sum() + l2 * np.sum(expected**2)) / 2)
+    gram = x.T * weights @ x
+    inverse = np.linalg.inv(gram + l2 * np.eye(4))
+    covariance = (
+        squares[:, None, None] / (30 - np.trace(inverse @ gram)) * (inverse @ gram @ inverse)
+    )
+    assert_close(fit.aux.covariance, covariance)
+    assert_close(fit.aux.standard_errors, np.sqrt(np.diagonal(covariance, 0, 1, 2)).T)
+
+
+def test_a_zero_weight_leaves_its_row_out():
+    x, y, _ = regression()
+    assert_close(lstsq(x, y, weights=np.arange(30) < 20)[:3], lstsq(x[:20], y[:20])[:3])
+
+
+def test_dependent_columns_give_the_shortest_solution(dtype):
+    a = np.arange(1.0, 6)
+    fit = lstsq(np.stack([a, 2 * a], axis=1), a)
+    assert (status(fit), fit.aux.rank) == ("CONVERGED", 1)
+    assert_close(fit.params, np.array([0.2, 0.4]))
+
+    @given(st.integers(0, 1000), st.integers(0, 4), st.sampled_from([(9, 5), (4, 7)]))
+    def check(seed, rank, shape):
+        random = np.random.default_rng(seed)
+        x = random.integers(-3, 4, (shape[0], rank)) @ random.integers(-3, 4, (rank, shape[1]))
+        y = random.normal(size=shape[0])
+        fit = lstsq(x, y)
+        assert (status(fit), fit.aux.rank) == ("CONVERGED", np.linalg.matrix_rank(x))
+        assert_close(fit.params, np.linalg.pinv(x, 1e-10) @ y, 1e-3 if dtype == "float32" else 1e-9)
+
+    check()
+
+
+def test_the_rank_does_not_depend_on_units():
+    x, y, _ = regression()
+    units = np.array([1e-12, 1, 1e12, 1e3])
+    assert_close(lstsq(x * units, y).params * units[:, None], np.linalg.lstsq(x, y)[0])
+
+
+def test_an_exact_fit_has_unknown_errors():
+    assert lstsq(np.eye(2), [1, 2]).aux.standard_errors.tolist() == [np.inf, np.inf]
+
+
+def test_derivatives_match_finite_differences(x64):
+    def outcome(x, y, weights, l2):
+        fit = lstsq(x, y, weights=weights, l2=l2)
+        return fit.params, fit.value, fit.aux.standard_errors
+
+    check_grads(jax.jit(outcome), (*regression(8, 3), 0.5), order=1, eps=1e-6)
+    # With more columns than rows, the shortest solution turns with the rows.
+    check_grads(jax.jit(lambda x, y: lstsq(x, y).params), regression(3, 5)[:2], order=1, eps=1e-6)
+
+
+def test_runs_under_vmap_and_reports_bad_traced_data():
+    x, y, weights = regression()
+    targets = np.stack([y[:, 0], y[:, 0], y[:, 0] * np.nan])
+    fits = jax.vmap(lambda y, w: lstsq(x, y, weights=w))(
+        targets, jnp.stack([weights, -weights, weights])
+    )
+    assert fits.status.tolist() == [
+        ox.Status.CONVERGED,
+        ox.Status.INVALID_INPUT,
+        ox.Status.NONFINITE,
+    ]
+    assert_close(fits.params[0], lstsq(x, y[:, 0], weights=weights).params)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": np.ones(3)}, r"x must have shape \(rows, columns\)"),
+        ({"y": np.ones(4)}, "x has 3 rows"),
+        ({"y": [1, np.nan, 2]}, "y has nan in row 1"),
+        ({"x": [[1], [2], [1e60]]}, "x has 1e.60 in row 2, which is not finite in float32"),
+        ({"x": [["a"], ["b"], ["c"]]}, "x must hold real numbers"),
+        ({"weights": [1, 1, -1]}, "row 2 has -1"),
+        ({"weights": [0, 0, 0]}, "all are 0"),
+        ({"weights": [1, 1]}, "weights must have shape"),
+        ({"l2": -1}, "l2 must be"),
+        ({"x": np.ones((3, 10_001))}, "at most 10,000"),
+    ],
+)
+def test_names_bad_input(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lstsq(**{"x": np.ones((3, 1)), "y": np.ones(3)} | changes)
