@@ -25,9 +25,10 @@ def data():
 
 @pytest.fixture
 def x64():
+    # For a NumPy array that a cached trace has closed over, JAX keeps the dtype that it had there.
+    jax.clear_caches()
     with jax.enable_x64():
         yield
-    # JAX goes on giving float64 for a NumPy array that a cached trace has closed over.
     jax.clear_caches()
 
 

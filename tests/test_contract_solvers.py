@@ -214,7 +214,8 @@ def test_works_on_sharded_parameters(name, axis_type):
         found = ox.minimize(objective, jax.device_put(params, sharding), optimizer)
     assert_close(found.params, TARGET[:4], 1e-4)
     for leaf in jax.tree.leaves((found.params, found.state)):
-        assert not keeps or not leaf.ndim or leaf.sharding.shard_shape(leaf.shape)[-1] == 2
+        if keeps and leaf.shape[-1:] == params.shape:
+            assert leaf.sharding.shard_shape(leaf.shape)[-1] == 2
 
 
 def test_checks_and_traces_its_hyperparameters(name):

@@ -115,12 +115,14 @@ def test_an_unused_parameter_does_not_spoil_the_others():
     assert_close(slope(1.0), 2.0)
 
 
-def test_the_value_needs_no_second_derivative():
+def test_takes_an_objective_that_has_only_a_reverse_rule():
     @jax.custom_vjp
     def square(x):
         return x * x
 
-    square.defvjp(
-        lambda x: (x * x, x), lambda x, g: (jax.pure_callback(lambda x: 2 * x, x, x) * g,)
-    )
-    assert_close(jax.grad(lambda a: ox.minimize(lambda x: square(x) - a * x, 1.0).value)(3.0), -1.5)
+    def outcome(a):
+        found = ox.minimize(lambda x: square(x - a) + x * x, 1.0)
+        return found.params, found.value  # a / 2 and a² / 2.
+
+    square.defvjp(lambda x: (x * x, x), lambda x, g: (2 * x * g,))
+    assert_close(jax.jacrev(outcome)(3.0), (0.5, 3.0))

@@ -20,7 +20,7 @@ def sweep(request, monkeypatch):
 
 
 @pytest.mark.parametrize("batch_size", [None, 4, 100])
-def test_gives_one_axis_for_each_and_traces_once(sweep, batch_size, x64):
+def test_gives_one_axis_for_each_and_traces_only_at_the_first_call(sweep, batch_size, x64):
     traces = []
 
     def point(x, y):
@@ -29,7 +29,10 @@ def test_gives_one_axis_for_each_and_traces_once(sweep, batch_size, x64):
 
     found = sweep(point, XS, YS, batch_size=batch_size)["out"]
     np.testing.assert_array_equal(found, GRID, strict=True)
-    assert len(traces) == 1
+    assert len(traces) <= 2  # Over several devices, it first looks for tracers in the closure.
+    traces.clear()
+    sweep(point, XS + 1, YS, batch_size=batch_size)
+    assert not traces
 
 
 def test_zips_lists_and_keys(sweep):

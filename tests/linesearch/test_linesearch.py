@@ -16,6 +16,16 @@ def search(linesearch, fun, x, direction):
     return linesearch.update(direction, linesearch.init(x), x, value=value, grad=grad, value_fn=fun)
 
 
+def counted(fun):
+    seen = []
+
+    def recording(x):
+        jax.debug.callback(lambda x: seen.append(tuple(x.tolist())), x)
+        return fun(x)
+
+    return recording, seen
+
+
 def wavy(x, phase):
     return jnp.sum(x * x + 3 * jnp.sin(2 * x + phase))
 
@@ -62,18 +72,18 @@ class TestBoth:
         step, state = search(linesearch, lambda x: x * x, 1.0, direction)
         assert (step, state.value, state.grad, state.failures) == (0, 1, 2, 1)
 
-    def test_evaluates_no_point_twice(self, linesearch):
-        for fun in (rosenbrock, lambda x: jnp.abs(x - 0.3).sum()):
-            seen = []
+    def test_a_run_evaluates_no_point_twice(self, linesearch):
+        fun, seen = counted(rosenbrock)
+        found = ox.minimize(
+            fun, jnp.array([-1.2, 1.0]), ox.bfgs(linesearch=linesearch), max_steps=12
+        )
+        assert len(set(seen)) == len(seen) == 1 + found.state[-1].num_evaluations
 
-            def counted(x, fun=fun, seen=seen):
-                jax.debug.callback(lambda x: seen.append(tuple(x.tolist())), x)
-                return fun(x)
-
-            found = ox.minimize(
-                counted, jnp.array([-1.2, 1.0]), ox.bfgs(linesearch=linesearch), max_steps=12
-            )
-            assert len(set(seen)) == len(seen) == 1 + found.state[-1].num_evaluations
+    @pytest.mark.parametrize("start", [1.0, 0.3000001])
+    def test_closing_in_on_a_kink_evaluates_no_point_twice(self, linesearch, start):
+        fun, seen = counted(lambda x: jnp.abs(x - 0.3).sum())
+        _, state = search(linesearch, fun, jnp.array([start]), jnp.array([-5.0]))
+        assert len(set(seen)) == len(seen) == 1 + state.num_evaluations > 2
 
 
 def test_a_search_that_runs_out_takes_no_step():

@@ -83,7 +83,7 @@ def test_lands_exactly_on_bounds_and_never_looks_outside():
         return rosenbrock(x)
 
     lower, upper = np.float32([-0.7, 0.1, 0.3]), np.float32([0.61, 0.9, 0.3])
-    found = ox.minimize(objective, jnp.array([-5.0, 7.0, 0.0]), ox.lbfgsb(lower, upper))
+    found = ox.minimize(objective, jnp.array([5.0, 7.0, 0.0]), ox.lbfgsb(lower, upper))
     assert found.success
     assert found.params[0] == upper[0]
     assert np.all((lower <= np.array(seen)) & (np.array(seen) <= upper))

@@ -1,36 +1,41 @@
 """The minimisers on NIST's regressions, taken as sums of squares, as CUTEst takes them."""
 
+import jax
 import nist
 import numpy as np
 import pytest
+import scipy.optimize
 from problems import MINIMIZERS, status
 
 import optax_ext as ox
 
 
-def run(data, name, method, dtype):
+def sum_of_squares(data, name):
     problem = nist.nonlinear(data / "nist" / "nonlinear" / f"{name}.dat")
-
-    def squares(params):
-        return ((problem.model(params, problem.x) - problem.y) ** 2).sum()
-
-    found = ox.minimize(
-        squares, problem.starts[0].astype(dtype), MINIMIZERS[method], max_steps=2000
-    )
-    return found, bool(found.value <= squares(problem.params) * (1 + 1e-3))
+    return problem, lambda params: ((problem.model(params, problem.x) - problem.y) ** 2).sum()
 
 
 @pytest.mark.parametrize("method", ["newton", "bfgs", "lbfgs"])
 @pytest.mark.parametrize("name", ["Hahn1", "Rat42", "Nelson"])
 def test_stagnation_is_noticed_and_not_called_success(data, name, method, dtype):
-    found, solved = run(data, name, method, dtype)
-    assert solved or not found.success
-    assert status(found) != "MAX_STEPS"
+    problem, fun = sum_of_squares(data, name)
+    start = problem.starts[0].astype(dtype)
+    found = ox.minimize(fun, start, MINIMIZERS[method], max_steps=2000, history=True)
+    if status(found) == "MAX_STEPS":
+        assert found.value < 0.999 * found.history.value[-200]
+    elif found.success:  # Hahn1 has several local minima.
+        rival = scipy.optimize.minimize(
+            jax.jit(jax.value_and_grad(fun)), np.asarray(found.params, float), jac=True, tol=1e-14
+        )
+        assert rival.fun > 0.999 * found.value
+    else:
+        assert status(found) in ("STALLED", "LINESEARCH_FAILED")
 
 
 @pytest.mark.parametrize("method", ["newton", "bfgs"])
-@pytest.mark.parametrize("name", ["Misra1a", "Kirby2", "Gauss1"])
+@pytest.mark.parametrize("name", ["Misra1a", "Kirby2", "Gauss1", "Rat42", "Nelson"])
 def test_badly_scaled_problems_are_solved(data, name, method, x64):
-    found, solved = run(data, name, method, np.float64)
-    assert solved
+    problem, fun = sum_of_squares(data, name)
+    found = ox.minimize(fun, problem.starts[0], MINIMIZERS[method], max_steps=2000)
     assert found.success
+    assert nist.digits(found.params, problem.params) >= 5

@@ -146,7 +146,7 @@ def test_exact_searches_give_the_iterates_of_linear_cg(optimizer):
 def test_the_estimate_at_the_solution_is_the_inverse_hessian():
     matrix, b = positive_definite(4), np.arange(4.0)
     optimizer = ox.bfgs(self_scaling=False, linesearch=EXACT)
-    found = ox.minimize(quadratic, np.ones(4), optimizer, args=(matrix, b))
+    found = ox.minimize(quadratic, np.ones(4), optimizer, args=(matrix, b), tol=0, max_steps=5)
     assert_close(ox.inverse_hessian(found.state), np.linalg.inv(matrix), 1e-3)
     found = ox.minimize(rosenbrock, np.array([-1.2, 1]), ox.bfgs())
     np.testing.assert_allclose(ox.inverse_hessian(found.state), [[0.5, 1], [1, 2.005]], rtol=0.1)

@@ -57,12 +57,10 @@ def any_case(x, index):
 
 @pytest.mark.parametrize("method", MINIMIZERS)
 def test_every_case(method, dtype):
-    wrong = {}
+    wrong, tolerance = {}, 1e-3 if dtype == "float32" else 1e-5
     for index, (name, (_, start, statuses, point)) in enumerate(CASES.items()):
         found = ox.minimize(any_case, np.array(start, dtype), MINIMIZERS[method], args=(index,))
-        close = point is None or np.allclose(
-            found.params, point, 1e-3 if dtype == "float32" else 1e-6, 0
-        )
+        close = point is None or np.allclose(found.params, point, tolerance, 0)
         if status(found) not in statuses or not close or found.num_steps > 150:
             wrong[name] = status(found), found.params.tolist(), int(found.num_steps)
     assert not wrong

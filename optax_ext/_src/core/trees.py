@@ -114,7 +114,8 @@ def irregular(like: PyTree, seed: Scalar = 0) -> PyTree:
             bits *= jnp.uint32(0x9E3779B1)
             bits ^= bits >> 15
         uniform = (bits >> 8).astype(jnp.finfo(own.dtype).dtype) * 2.0**-24
-        return jnp.where(uniform < 0.5, uniform - 1, uniform).reshape(own.shape).astype(own.dtype)
+        signed = jnp.where(uniform < 0.5, uniform - 1, uniform).reshape(own.shape)
+        return jnp.zeros_like(own) + signed.astype(own.dtype)  # The zeros carry the sharding.
 
     leaves, structure = jax.tree.flatten(like)
     return jax.tree.unflatten(structure, [leaf(number, own) for number, own in enumerate(leaves)])

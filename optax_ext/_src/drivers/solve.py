@@ -124,7 +124,9 @@ def _compiled(
     state = fresh if state is None else _checked_state(state, fresh)
     goal, known = _goal(problem, layout)
     tol = None if tol is None else jnp.asarray(tol, trees.scalar_type(params))
-    loop = Loop(optimizer, objective, args, goal, layout, tol)
+    # Under a hidden penalty no gradient is small enough: the run ends when it comes to rest.
+    judged = known or layout.reports
+    loop = Loop(optimizer, objective, args, goal, layout, tol if judged else jnp.array(-jnp.inf))
     solution, inputs = implicit.undifferentiated(
         lambda: loop.run(params, state, max_steps, problem.history)
     )

@@ -153,7 +153,7 @@ def _method(
         converged = vanishes | ((small.all() | (share <= eps**0.75)) & (not seeks_root))
         converged = converged if tol is None else residual <= tol
 
-        region = state.region.around(x, jacobian) if damped else None
+        region = state.region.around(x, jacobian, size) if damped else None
         step_within = (
             steps.shortened(newton) if region is None else steps.damped(factor, newton, region)
         )

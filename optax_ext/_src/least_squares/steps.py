@@ -24,10 +24,12 @@ class Region(NamedTuple):
     radius: Array  # 0 before the first step.
     metric: Array  # The largest norm that each column of the Jacobian has had.
 
-    def around(self, x: Array, jacobian: Array) -> "Region":
+    def around(self, x: Array, jacobian: Array, size: Array) -> "Region":
         metric = jnp.maximum(self.metric, norm(jacobian))
         first = norm(metric * x)
-        first = jnp.where(first > 0, first, jnp.inf)
+        # From a start near 0, a step of its own length would be lost beside the residuals' `size`.
+        least = float(jnp.finfo(x.dtype).eps) ** 0.25 * size
+        first = jnp.where(first > 0, jnp.maximum(first, least), jnp.inf)
         return Region(jnp.where(self.radius > 0, self.radius, first), metric)
 
 

@@ -112,7 +112,7 @@ def lbfgsb(
         if isinstance(searching, LinesearchState):
             _, searched = search.update(direction, searching, x, **keywords, _box=box)
             landed = box.along(x, searched.learning_rate, direction)
-            new = point(landed, searched.value, searched.grad)
+            new = point(jnp.where(searched.failures > 0, x, landed), searched.value, searched.grad)
         else:  # Another search knows no bounds, and may take a step that failed.
             step, searched = search.update(direction, searching, x, **keywords)
             new = point(box.clip(x + step), *evaluate(box.clip(x + step)))

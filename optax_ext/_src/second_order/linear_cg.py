@@ -120,8 +120,10 @@ def linear_cg(
         state = trees.when(checked, afresh, state)
         left = trees.scaled(state.verified, state.conjugate.remainder)
         residual = trees.max_norm(left)
-        stalled = checked & (residual > before / 2)
-        at_limit = stalled & (residual <= 100 * floor) & (residual <= eps**0.25 * size)
+        rounding, small = residual <= 100 * floor, residual <= eps**0.25 * size
+        # Otherwise a check that gained nothing means that the system changed along the way.
+        stalled = checked & (residual > before / 2) & (rounding | small)
+        at_limit = stalled & rounding & small
         met = (done | checked) & (residual <= target)
         status = first_status(
             (~jnp.isfinite(residual + curvature), Status.NONFINITE),
