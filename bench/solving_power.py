@@ -171,6 +171,10 @@ def main():
     false = {
         method: report(method, [own[method] for own in judged]) for method in arguments.methods
     }
+    if {"bfgs", "BFGS"} <= set(arguments.methods):
+        runs = np.array([[own[method][0][::2] for method in ("bfgs", "BFGS")] for own in judged])
+        ours, theirs = np.median(runs[runs[:, :, 0].all(axis=1), :, 1], axis=0)
+        print(f"Median evaluations where both solve it: bfgs {ours}, BFGS {theirs}")
     for method, names in false.items():
         if names:
             print(f"False successes of {method}:", *names)

@@ -100,11 +100,10 @@ def step(optimizer, params, state, **extra):
     return optax.apply_updates(params, updates), state, updates
 
 
-def trained(optimizer, params, num_steps=3):
-    def body(carry, _):
-        return step(optimizer, *carry)[:2], None
-
-    return jax.lax.scan(body, (params, optimizer.init(params)), length=num_steps)[0]
+def solved(name, optimizer, params):
+    if problem(name, params) and name != "lbfgsb":
+        return ox.solve(optimizer, params)
+    return ox.minimize(objective, params, optimizer)
 
 
 @pytest.fixture(params=SOLVERS)
@@ -156,7 +155,7 @@ def test_keeps_its_dtypes_under_strict_promotion(name, dtype, x64):
         optimizer = Solver.on(name, params).whole()
         state = optimizer.init(params)
         _, after, updates = jax.eval_shape(lambda *run: step(optimizer, *run), params, state)
-        solution = jax.eval_shape(lambda p: ox.minimize(objective, p, optimizer), params)
+        solution = jax.eval_shape(lambda p: solved(name, optimizer, p), params)
     assert types(after) == types(solution.state) == types(state)
     assert types(updates) == types(solution.params) == types(params)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} <= {dtype, "int32", "bool"}
@@ -165,7 +164,7 @@ def test_keeps_its_dtypes_under_strict_promotion(name, dtype, x64):
 def test_takes_parameters_of_mixed_precision(name, x64):
     params = {"a": jnp.ones(2, jnp.float32), "b": 1.0}
     optimizer = Solver.on(name, params).whole()
-    solution = jax.eval_shape(lambda p: ox.minimize(objective, p, optimizer), params)
+    solution = jax.eval_shape(lambda p: solved(name, optimizer, p), params)
     assert [leaf.dtype for leaf in solution.params.values()] == [jnp.float32, jnp.float64]
 
 
@@ -197,7 +196,7 @@ def test_works_injected_and_chained_under_vmap_on_an_equinox_model(name):
     case = Solver.on(name, params)
     optimizer = optax.chain(optax.identity(), case.whole(case.injected()))
     both = jax.tree.map(lambda x: jnp.stack([x, x + 1]), params)
-    found = jax.vmap(lambda start: ox.minimize(objective, start, optimizer))(both)
+    found = jax.vmap(lambda start: solved(name, optimizer, start))(both)
     assert found.success.all()
     assert_close(found.params.layers[0].weight, np.broadcast_to(TARGET[:2], (2, 1, 2)), 1e-4)
 
@@ -211,7 +210,7 @@ def test_works_on_sharded_parameters(name, axis_type):
     sharding, params = jax.NamedSharding(mesh, jax.P("x")), tree(0)["bias"]
     optimizer = Solver.on(name, params).whole()
     with jax.set_mesh(mesh):
-        found = ox.minimize(objective, jax.device_put(params, sharding), optimizer)
+        found = solved(name, optimizer, jax.device_put(params, sharding))
     assert_close(found.params, TARGET[:4], 1e-4)
     for leaf in jax.tree.leaves((found.params, found.state)):
         if keeps and leaf.shape[-1:] == params.shape:
@@ -231,13 +230,11 @@ def test_checks_and_traces_its_hyperparameters(name):
     @jax.jit
     @jax.value_and_grad
     def outcome(reals):
-        solution = ox.minimize(objective, params, case.whole(case.build(**reals)))
+        solution = solved(name, case.whole(case.build(**reals)), params)
         return jnp.where(solution.success, solution.params.sum(), jnp.inf)
 
     value, slopes = outcome(reals)
-    assert_close(
-        value, ox.minimize(objective, params, case.whole(case.build(**reals))).params.sum(), 1e-4
-    )
+    assert_close(value, solved(name, case.whole(case.build(**reals)), params).params.sum(), 1e-4)
     assert np.isfinite(ravel_pytree(slopes)[0]).all()
     for key in reals:
         assert outcome(reals | {key: float("nan")})[0] == np.inf, key

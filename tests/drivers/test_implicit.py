@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 from jax.test_util import check_grads
 from problems import positive_definite, quadratic
 from support import assert_close
@@ -115,14 +116,24 @@ def test_an_unused_parameter_does_not_spoil_the_others():
     assert_close(slope(1.0), 2.0)
 
 
-def test_takes_an_objective_that_has_only_a_reverse_rule():
-    @jax.custom_vjp
-    def square(x):
-        return x * x
+def test_a_failed_member_spoils_only_what_depends_on_it():
+    def outcomes(a):
+        starts = jnp.array([1.0, -1.0])
+        return jax.vmap(lambda x: ox.minimize(lambda x: x - a * jnp.log(x), x)[:2])(starts)
 
-    def outcome(a):
-        found = ox.minimize(lambda x: square(x - a) + x * x, 1.0)
-        return found.params, found.value  # a / 2 and a² / 2.
+    for differentiate in (jax.jacrev, jax.jacfwd):
+        expected = [[1, np.nan], [-np.log(2), np.nan]]
+        np.testing.assert_allclose(differentiate(outcomes)(2.0), expected, 1e-5)
 
-    square.defvjp(lambda x: (x * x, x), lambda x, g: (2 * x * g,))
-    assert_close(jax.jacrev(outcome)(3.0), (0.5, 3.0))
+
+def test_pass_through_an_ode_solver():
+    t = jnp.linspace(0, 1, 5)
+
+    def rate(true_rate):
+        def error(k):
+            solved = odeint(lambda y, t, k: -k * y, 1.0, t, k, rtol=1e-6, atol=1e-6)
+            return jnp.sum((solved - jnp.exp(-true_rate * t)) ** 2)
+
+        return ox.minimize(error, 1.0).params
+
+    assert_close(jax.grad(rate)(2.0), 1.0, 1e-3)

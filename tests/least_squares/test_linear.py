@@ -128,3 +128,17 @@ def test_runs_under_vmap_and_reports_bad_traced_data():
 def test_names_bad_input(changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         lstsq(**{"x": np.ones((3, 1)), "y": np.ones(3)} | changes)
+
+
+@pytest.mark.parametrize("num_rows", [1000, 200_000])
+def test_the_rank_and_the_accuracy_do_not_fall_with_the_rows(num_rows):
+    seconds = np.linspace(0, 86_400, num_rows)
+    fit = ox.models.lstsq(np.vander(1.7e9 + seconds, 2), seconds / 8640)
+    assert fit.params[0] == pytest.approx(1 / 8640, rel=1e-2)
+    assert ox.models.lstsq(np.ones((num_rows, 2)) * [1, 0.3], seconds).aux.rank == 1
+
+
+def test_derivatives_do_not_square_the_condition_number():
+    x = np.vander(np.linspace(0, 1, 50), 7)
+    found = jax.grad(lambda y: ox.models.lstsq(x, y).params[0])(jnp.ones(50))
+    np.testing.assert_allclose(found, np.linalg.pinv(x)[0], atol=0.3)  # Its entries reach 142.

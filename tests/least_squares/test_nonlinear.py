@@ -156,3 +156,30 @@ def test_names_bad_input():
         curve_fit(decay, jnp.ones(2), TIMES, np.where(np.arange(25) == 3, np.nan, NOISY))
     with pytest.raises(ValueError, match=r"at most 1,073,741,824 entries.*lbfgs"):
         ox.solve(ox.levenberg_marquardt(lambda x: jnp.outer(x, x)), jnp.ones(2000))
+
+
+def test_an_amplitude_far_below_its_first_guess_is_fitted(dtype):
+    for size in (1e-12, 1e-15, 1e-19):
+        fit = curve_fit(decay, jnp.ones(2), TIMES, size * np.exp(-TIMES / 2))
+        assert fit.success
+        np.testing.assert_allclose(fit.params, [size, 0.5], 1e-4)
+
+
+def test_integer_abscissas_do_not_overflow_and_indices_stay_integers():
+    x = np.arange(0, 100_000, 1000)
+    assert_close(curve_fit(lambda p, x: p * x**2, 1.0, x, 2.0 * x**2).params, 2.0)
+    means = curve_fit(
+        lambda p, x: p[x["group"]], jnp.ones(2), {"group": np.array([0, 1, 1])}, [1, 2, 4]
+    )
+    assert_close(means.params, np.array([1.0, 3.0]))
+
+
+def test_derivatives_do_not_square_the_condition_number():
+    k = np.arange(21.0)
+    slope = jax.grad(lambda y: curve_fit(jnp.polyval, jnp.zeros(2), 2000 + k, y).params[0])
+    assert_close(slope(3 * k + np.cos(k)), (k - 10) / 770, 1e-4)
+
+
+def test_minimize_refuses_a_method_that_would_ignore_its_objective():
+    with pytest.raises(TypeError, match=r"would ignore fun.*ox\.solve"):
+        ox.minimize(jnp.square, 1.0, ox.levenberg_marquardt(jnp.sin))

@@ -137,3 +137,9 @@ def test_names_bad_bounds(lower, upper, message):
 def test_crossed_traced_bounds_are_invalid_input():
     found = bounded(jnp.zeros(2), 1.0, 0.0, jnp.eye(2), jnp.ones(2))
     assert status(found) == "INVALID_INPUT"
+
+
+def test_none_in_a_list_is_no_bound():
+    optimizer = ox.lbfgsb([3, None], [None, 0.5])
+    found = ox.minimize(lambda x: jnp.sum((x - 2) ** 2), jnp.zeros(2), optimizer)
+    assert found.params.tolist() == [3, 0.5]

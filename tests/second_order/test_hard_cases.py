@@ -28,6 +28,8 @@ CASES = {
         (1, 2),
     ),
     "minimum of 0 at 0": (lambda x: x[0] ** 2 + 3 * jnp.sin(x[1]) ** 2, (1, 0.5), SOLVED, None),
+    "minimum of 0 by cancellation": (lambda x: jnp.sum(jnp.exp(x) - 1 - x), (-1, 2), SOLVED, None),
+    "flat minimum at 0": (lambda x: x[0] ** 4 + (x[1] - 1) ** 4, (3, 3), SOLVED, None),
     "flat minimum": (lambda x: jnp.sum((x - 1) ** 4), (0, 3), SOLVED, (1, 1)),
     "a line of minima": (lambda x: (x[0] + x[1] - 1) ** 2 + 1, (3, 0.5), SOLVED, None),
     "at the minimum": (rosenbrock, (1, 1), SOLVED, (1, 1)),
@@ -96,3 +98,29 @@ def jennrich_sampson(x):
 def test_a_plateau_is_not_taken_for_the_minimum(method, dtype):
     found = ox.minimize(jennrich_sampson, np.array([0.3, 0.4], dtype), MINIMIZERS[method])
     assert found.value == pytest.approx(124.3622, rel=1e-5)  # Moré, Garbow and Hillstrom, 1981.
+
+
+def line_error(params, t, y):
+    return jnp.mean((params[0] + params[1] * t - y) ** 2)
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "bfgs"])
+def test_the_floor_of_a_narrow_valley_is_not_taken_for_the_minimum(method, dtype):
+    k = np.arange(21.0)
+    for t in [2000 + k] if dtype == "float32" else [2_460_000 + k, 1.7e9 + 86_400 * k]:
+        found = ox.minimize(line_error, jnp.zeros(2), MINIMIZERS[method], args=(t, 3 * (k - 10)))
+        assert found.success
+        assert found.params[1] == pytest.approx(3 / (t[1] - t[0]), rel=1e-3)
+
+
+def test_a_divergence_of_zero_is_reached(dtype):
+    p = np.arange(1.0, 11) / 55
+    found = ox.minimize(lambda z: p @ (np.log(p) - jax.nn.log_softmax(z)), jnp.zeros(10))
+    assert found.success
+    np.testing.assert_allclose(
+        jax.nn.softmax(found.params), p, rtol=1e3 * np.finfo(dtype).eps ** 0.9
+    )
+
+
+def test_a_slope_that_underflows_is_no_minimum():
+    assert status(ox.minimize(lambda x: -jnp.log(x), 1.0)) == "UNBOUNDED"

@@ -134,7 +134,13 @@ def size(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int
     return operator.index(array)
 
 
-def parameters(method: str, params: PyTree, *, allow_complex: bool) -> None:
+def parameters(
+    method: str,
+    params: PyTree,
+    *,
+    allow_complex: bool,
+    for_integers: str = "Cast it to a float dtype, or leave it out with optax.masked",
+) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         dtype = jnp.result_type(leaf)
         if jnp.issubdtype(dtype, jnp.inexact if allow_complex else jnp.floating):
@@ -142,7 +148,7 @@ def parameters(method: str, params: PyTree, *, allow_complex: bool) -> None:
         remedy = (
             "Hold its real and imaginary parts as separate arrays"
             if jnp.issubdtype(dtype, jnp.complexfloating)
-            else "Cast it to a float dtype, or leave it out with optax.masked"
+            else for_integers
         )
         kind = "complex" if jnp.issubdtype(dtype, jnp.complexfloating) else "not floating-point"
         raise TypeError(
@@ -153,7 +159,8 @@ def parameters(method: str, params: PyTree, *, allow_complex: bool) -> None:
 
 def solver_parameters(method: str, params: PyTree, *, allow_complex: bool = False) -> PyTree:
     """Returns them as arrays. A solver compares nearby points, which half precision cannot do."""
-    parameters(method, params, allow_complex=allow_complex)
+    remedy = "Write 1.0 for 1, or cast it to a float dtype"
+    parameters(method, params, allow_complex=allow_complex, for_integers=remedy)
     for path, leaf in jax.tree.leaves_with_path(params):
         if (dtype := jnp.result_type(leaf)).itemsize < 4:
             raise TypeError(
@@ -231,9 +238,8 @@ def data(name: str, value: Any, *, keep_integers: bool = False) -> Any:
         return array if keep_integers else array.astype(float)
     if not is_traced(array):
         dtype = jnp.result_type(array)
-        for place in np.argwhere(~(np.abs(np.atleast_1d(array)) <= float(jnp.finfo(dtype).max)))[
-            :1
-        ]:
+        finite = np.abs(np.atleast_1d(array)) <= float(jnp.finfo(dtype).max)
+        for place in np.argwhere(~finite)[:1]:
             raise ValueError(
                 f"{name} has {np.atleast_1d(array)[tuple(place)]} in row {place[0]}, which is not "
                 f"finite in {dtype}. Drop that row."

@@ -21,8 +21,11 @@ from optax_ext._src.core.types import PyTree
 
 # A parameter that tends to 0 has no relative error, so it counts as 0 at this share of its extent.
 VANISHED = 1e-15
-# A nudge can miss a parameter, where the effects of the others cancel its own.
-_NUDGES = 4
+# Within this factor of the smallest number, the products that steer a method underflow.
+_UNDERFLOW = 1e4
+# A nudge can miss a parameter, where the effects of the others cancel its own or drown it. So the
+# first two move all the parameters, and the rest only those that have not passed.
+_NUDGES, _WHOLE_NUDGES = 5, 2
 
 
 class Point(NamedTuple):
@@ -114,6 +117,7 @@ def after_step(
         fall = trees.total(lambda s, r: jnp.abs(s * r), step, old.optimality) * ahead**2
         close = stride * ahead <= jnp.where(level, coarse, fine)
         close |= level & (fall <= coarse**2 * jnp.abs(new.value))
+        close |= reach < _UNDERFLOW * precision.tiny
         due |= ((close & (change > 0)) | (blocked & level)) & (watch.num_steps >= watch.next_test)
     due &= new.finite & (new.residual > 0)
     excess = _excess(due, new, extent, accuracy, grad_fn, precision)
@@ -159,29 +163,40 @@ def _excess(
     """The largest gradient, as a multiple of what `accuracy` allows it. Infinite unless `due`."""
     nudge = _nudge(precision)
 
-    def ratio(r: Array, x: Array, extent: Array, reach: Array, change: Array) -> Array:
-        value, share = (y.astype(extent.dtype) for y in (jnp.abs(point.value), accuracy))
-        r, x, curvature = jnp.abs(r), jnp.abs(x), jnp.abs(change) / reach
-        # Capped, or the value's rounding would excuse a plateau.
-        unseen = jnp.minimum(
-            share * jnp.sqrt(value) / jnp.sqrt(curvature), 1e-3 * jnp.maximum(x, 1)
-        )
-        found = r / curvature / (share * x + VANISHED * extent + unseen)
-        underflows = r * jnp.maximum(x, VANISHED) < 100 * precision.tiny
-        return jnp.where(underflows, 0, jnp.where(curvature < jnp.inf, found, jnp.inf))
-
     def once_more(carry: tuple[Array, Array, PyTree]) -> tuple[Array, Array, PyTree]:
         count, _, ratios = carry
 
         def reach(x: Array, ratio: Array) -> Array:
-            # The last turn is for parameters so near 0 that a share of them changes nothing.
-            small = ((jnp.abs(x) < nudge) & (ratio > 1)).astype(ratio.dtype)
-            return nudge * jnp.where(count < _NUDGES - 1, jnp.abs(x), small)
+            # The last turns are for parameters so near 0 that a share of them changes nothing.
+            small = (jnp.abs(x) < nudge) & (count > _WHOLE_NUDGES)
+            moves = (count < _WHOLE_NUDGES) | (ratio > 1)
+            return jnp.where(moves, nudge * jnp.where(small, 1, jnp.abs(x)), 0)
 
         reaches = jax.tree.map(reach, point.params, ratios)
         signed = trees.cast_like(reaches, point.params), trees.irregular(point.params, count)
         nudged = jax.tree.map(lambda x, reach, sign: x + reach * sign, point.params, *signed)
-        changes = trees.minus(grad_fn(nudged), point.grad)
+        changes = jax.tree.map(lambda a, b: jnp.abs(a - b), grad_fn(nudged), point.grad)
+        num_moved = trees.total(lambda reach: (reach > 0).astype(reach.dtype), reaches)
+        mean_work = trees.dot(reaches, changes) / num_moved
+
+        def ratio(r: Array, x: Array, extent: Array, reach: Array, change: Array) -> Array:
+            scalars = jnp.abs(point.value), accuracy, mean_work
+            value, share, mean = (scalar.astype(extent.dtype) for scalar in scalars)
+            r, x, apparent = jnp.abs(r), jnp.abs(x), change / reach
+            # Where its own nudge did little of the work, the change may be the others' doing. By
+            # Cauchy-Schwarz, this much of the curvature is its own.
+            curvature = apparent * jnp.fmin(reach * change / mean, 1)
+            # Capped, or the value's rounding would excuse a plateau.
+            unseen = jnp.minimum(
+                share * jnp.sqrt(value) / jnp.sqrt(curvature), 1e-3 * jnp.maximum(x, 1)
+            )
+            # A gradient that a relative change of all the parameters explains needs no such care.
+            relative = jnp.where(count <= _WHOLE_NUDGES, apparent, curvature) * x * share
+            found = r / (relative + curvature * (VANISHED * extent + unseen))
+            underflows = r * jnp.maximum(x, VANISHED) < _UNDERFLOW * precision.tiny
+            felt = (apparent < jnp.inf) & (change >= 1e-3 * r)  # Or it may be rounding alone.
+            return jnp.where(underflows, 0, jnp.where(felt, found, jnp.inf))
+
         found = jax.tree.map(ratio, point.optimality, point.params, extent, reaches, changes)
         ratios = jax.tree.map(jnp.fmin, ratios, found)
         return count + 1, trees.max_norm(ratios), ratios

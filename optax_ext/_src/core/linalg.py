@@ -1,7 +1,5 @@
 """Dense linear algebra on flattened pytrees."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,6 +69,16 @@ def equilibrated(matrix: Array) -> tuple[Array, Array]:
     return matrix, first * second
 
 
+def triangle(a: Array) -> Array:
+    """R of a QR factorisation, by blocks, so that its error does not grow with the rows."""
+    width = a.shape[1]
+    height = max(256, 8 * width)
+    while len(a) > height:
+        blocks = jnp.pad(a, ((0, -len(a) % height), (0, 0))).reshape(-1, height, width)
+        a = jnp.linalg.qr(blocks, mode="r").reshape(-1, width)
+    return jnp.linalg.qr(a, mode="r")
+
+
 def rank_threshold(shape: tuple[int, ...], dtype: jnp.dtype) -> float:
     """The singular value, as a share of the largest, that rounding alone could give."""
-    return float(jnp.finfo(dtype).eps) * max(4, min(shape), math.sqrt(max(shape)))
+    return float(jnp.finfo(dtype).eps) * max(6, min(shape))

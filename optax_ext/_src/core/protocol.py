@@ -6,7 +6,7 @@ Facts about a run are in the state, where a driver finds them by type through an
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,8 @@ class LinesearchState(NamedTuple):
     grad: PyTree
     failures: Array  # Searches in a row that found no step.
     num_evaluations: Array  # Since `init`.
+    largest: Array  # The largest size that the value has had.
+    noise: Array  # Its rounding, once a search has met more than its size explains.
 
 
 class Curvature(NamedTuple):
@@ -69,6 +71,9 @@ class Goal(NamedTuple):
     value: Callable[..., Array] | None  # (params, value, *args). None where it is not known.
     stationary: bool = False  # Whether the value has no slope in `params` at a solution.
     project: Callable[[PyTree], PyTree] | None = None  # To where the objective may be called.
+    # That of `optimality`: known, or to be factored at any size after differentiating in a mode.
+    jacobian: Literal["identity", "forward", "reverse"] | None = None
+    own_problem: bool = False  # Whether the method would ignore an objective.
 
 
 class Method(optax.GradientTransformationExtraArgs):

@@ -16,11 +16,12 @@ import jax.scipy.sparse.linalg
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_ext._src.core import trees
 from optax_ext._src.core.linalg import equilibrated, flat, norm, rank_threshold, times, unflat
+from optax_ext._src.core.protocol import Goal
 from optax_ext._src.core.types import PyTree
 
 _MOST_FACTORED = 500  # Parameters. Above this, the linear solve needs only products.
+Matvec = Callable[[Array], Array]
 
 
 def _opened(function: Callable[..., PyTree], *example: PyTree) -> tuple[Callable[..., PyTree], Any]:
@@ -48,13 +49,12 @@ def attach(
     optimality_fn: Callable[[PyTree], PyTree] | str,
     value_fn: Callable[[PyTree], Array],
     *,
-    stationary: bool,
+    goal: Goal,
     inputs: PyTree,
 ) -> tuple[PyTree, Array]:
     """Returns `params` and `value` with their derivatives, which are NaN without `success`.
 
     `optimality_fn` is a message where there is none, raised when `inputs` are differentiated.
-    `stationary` says that the value has no slope in the parameters, and so needs no linear solve.
     """
     if isinstance(optimality_fn, str):
         return _refusing(optimality_fn, (params, value), inputs)
@@ -74,23 +74,26 @@ def attach(
                 "A solution with complex parameters cannot be differentiated: hold their real and "
                 "imaginary parts as separate arrays."
             )
-        validity = jnp.where(success, 1, jnp.nan)
-        push = _slope(lambda own: flat(optimality(own, params)), of_optimality, tangents[2][0])
-        _, jacobian = jax.linearize(
-            lambda x: flat(optimality(of_optimality, unflat(x, params))), flat(params)
+        push = _slope(
+            lambda own: flat(optimality(own, params)), of_optimality, tangents[2][0], success
         )
-        solve = functools.partial(_solve, symmetric=stationary)
-        shift = lax.custom_linear_solve(jacobian, -push, solve, solve)
-        shift = trees.scaled(validity, unflat(shift, params))
-        change = _slope(lambda own: valued(own, params), of_value, tangents[2][1])
-        if not stationary:
-            change += jax.jvp(functools.partial(valued, of_value), (params,), (shift,))[1]
-        return (params, value), (shift, trees.scaled(validity, change.astype(value.dtype)))
+        shift = _inverse_times(
+            lambda x: flat(optimality(of_optimality, unflat(x, params))), flat(params), -push, goal
+        )
+        change = _slope(lambda own: valued(own, params), of_value, tangents[2][1], success)
+        if not goal.stationary:
+            slopes = jax.grad(functools.partial(valued, of_value))(params)
+            change += times(flat(slopes), shift).astype(change.dtype)
+        both = jnp.append(shift, change.astype(shift.dtype))
+        both = jnp.where(success, both, 0) + _void(success, tangents[2], both)
+        return (params, value), (unflat(both[:-1], params), both[-1].astype(value.dtype))
 
     return solution((params, value), success, (of_optimality, of_value))
 
 
-def _slope(function: Callable[[list[Any]], Array], at: list[Any], tangents: list[Any]) -> Array:
+def _slope(
+    function: Callable[[list[Any]], Array], at: list[Any], tangents: list[Any], success: Array
+) -> Array:
     """Along the tangents that are not known to be zero: the others' slopes may not exist."""
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
@@ -98,26 +101,74 @@ def _slope(function: Callable[[list[Any]], Array], at: list[Any], tangents: list
         given = dict(zip(moving, values, strict=True))
         return function([given.get(i, fixed) for i, fixed in enumerate(at)])
 
-    return jax.jvp(partial, [at[i] for i in moving], [tangents[i] for i in moving])[1]
+    # In reverse mode, this keeps the NaN of a failed run from the inputs.
+    gated = [jnp.where(success, tangents[i], jnp.zeros_like(at[i])) for i in moving]
+    return jax.jvp(partial, [at[i] for i in moving], gated)[1]
 
 
-def _solve(matvec: Callable[[Array], Array], b: Array, symmetric: bool) -> Array:
+def _void(success: Array, tangents: PyTree, like: Array) -> Array:
+    """The derivative of a failed run: NaN, unless in reverse mode nothing depends on that run.
+
+    A product with NaN would spoil the gradient of a whole batch in which one member failed.
+    `custom_linear_solve` is the public way to give a linear map its own transpose.
+    """
+    moving = [t for t in jax.tree.leaves(tangents) if not isinstance(t, SymbolicZero)]
+    total = sum((jnp.real(t).sum().astype(like.dtype) for t in moving), jnp.zeros((), like.dtype))
+    return lax.custom_linear_solve(
+        lambda x: x,
+        jnp.broadcast_to(total, like.shape),
+        lambda _, b: jnp.where(success, jnp.zeros_like(b), jnp.nan),
+        lambda _, b: jnp.where(success | (b == 0), jnp.zeros_like(b), jnp.nan),
+    )
+
+
+def _inverse_times(optimality: Callable[[Array], Array], x: Array, b: Array, goal: Goal) -> Array:
+    """Solves with the Jacobian of `optimality` at `x`.
+
+    Reverse mode is preferred, since an objective may have only a `custom_vjp`.
+    """
+    if goal.jacobian == "identity":
+        matvec = jax.linearize(optimality, x)[1]
+        return lax.custom_linear_solve(matvec, b, lambda _, b: b, lambda _, b: b)
+    if goal.jacobian is not None or len(x) <= _MOST_FACTORED:
+        matrix = (jax.jacfwd if goal.jacobian == "forward" else jax.jacrev)(optimality)(x)
+        return lax.custom_linear_solve(functools.partial(times, matrix), b, _factored, _factored)
+    if goal.stationary:  # The Jacobian is a Hessian.
+        pullback = jax.vjp(optimality, x)[1]
+        return lax.custom_linear_solve(lambda v: pullback(v)[0], b, _by_cg, symmetric=True)
+    return lax.custom_linear_solve(jax.linearize(optimality, x)[1], b, _by_gmres, _by_gmres)
+
+
+def _verified(
+    solver: Callable[[Matvec, Array, float], tuple[Array, Any]],
+) -> Callable[[Matvec, Array], Array]:
     """NaN where the system has no solution, as where the minimum is not isolated."""
-    eps, size = float(jnp.finfo(b.dtype).eps), norm(b)
-    size = jnp.where(size == 0, 1, size)
-    b = b / size
-    if len(b) <= _MOST_FACTORED:
-        matrix, scales = equilibrated(jax.jacfwd(matvec)(b))
-        inverse = jnp.linalg.pinv(matrix, rtol=rank_threshold(matrix.shape, b.dtype))
-        x = times(inverse, b / scales) / scales
-    else:
-        scales, solvers = jnp.ones_like(b), jax.scipy.sparse.linalg
-        if symmetric:
-            x = solvers.cg(matvec, b, tol=eps**0.8, maxiter=10 * len(b))[0]
-        else:
-            x = solvers.gmres(matvec, b, tol=eps**0.7, restart=50, maxiter=200)[0]
-    solved = norm((matvec(x) - b) / scales) <= eps**0.25 * norm(b / scales)
-    return jnp.where(solved, x * size, jnp.nan)
+
+    def solve(matvec: Matvec, b: Array) -> Array:
+        eps, size = float(jnp.finfo(b.dtype).eps), norm(b)
+        unit = b / jnp.where(size == 0, 1, size)
+        x, scales = solver(matvec, unit, eps)
+        solved = norm((matvec(x) - unit) / scales) <= eps**0.25 * norm(unit / scales)
+        return jnp.where(solved, x * size, jnp.nan)
+
+    return solve
+
+
+@_verified
+def _factored(matvec: Matvec, b: Array, eps: float) -> tuple[Array, Any]:
+    matrix, scales = equilibrated(jax.vmap(matvec, 1, 1)(jnp.eye(len(b), dtype=b.dtype)))
+    inverse = jnp.linalg.pinv(matrix, rtol=rank_threshold(matrix.shape, b.dtype))
+    return times(inverse, b / scales) / scales, scales
+
+
+@_verified
+def _by_cg(matvec: Matvec, b: Array, eps: float) -> tuple[Array, Any]:
+    return jax.scipy.sparse.linalg.cg(matvec, b, tol=eps**0.8, maxiter=10 * len(b))[0], 1
+
+
+@_verified
+def _by_gmres(matvec: Matvec, b: Array, eps: float) -> tuple[Array, Any]:
+    return jax.scipy.sparse.linalg.gmres(matvec, b, tol=eps**0.7, restart=50, maxiter=200)[0], 1
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -50,7 +50,13 @@ class Loop:
         point, status = run.point, run.status
         if run.best is not None:
             point = trees.select(status == int(Status.CONVERGED), _bare(point), run.best)
-        status = jnp.where(status == int(Status.RUNNING), int(Status.MAX_STEPS), status)
+        # At the edge of the dtype's range, a slope that goes on for ever underflows.
+        escaped = trees.max_norm(point.params) > float(trees.precision(params).max) ** 0.9
+        status = first_status(
+            (status == int(Status.RUNNING), Status.MAX_STEPS),
+            ((status == int(Status.CONVERGED)) & escaped, Status.UNBOUNDED),
+            (True, status),
+        )
         kept = None if run.history is None else _padded(run.history, run.num_steps)
         return Solution(
             point.params, point.value, None, point.residual, status, run.num_steps, run.state, kept

@@ -123,6 +123,11 @@ def _compiled(
         )
     state = fresh if state is None else _checked_state(state, fresh)
     goal, known = _goal(problem, layout)
+    if objective is not None and goal.own_problem:
+        raise TypeError(
+            "This optimizer carries its own problem, and would ignore fun: use "
+            "ox.solve(optimizer, params)."
+        )
     tol = None if tol is None else jnp.asarray(tol, trees.scalar_type(params))
     # Under a hidden penalty no gradient is small enough: the run ends when it comes to rest.
     judged = known or layout.reports
@@ -150,7 +155,7 @@ def _compiled(
         status == int(Status.CONVERGED),
         optimality_fn if known else _HIDDEN,
         value_fn,
-        stationary=goal.stationary,
+        goal=goal,
         inputs=inputs,
     )
     aux = problem.fun(params, *args)[1] if problem.fun and problem.has_aux else None
@@ -198,7 +203,7 @@ def _goal(problem: _Problem, layout: Layout) -> tuple[Goal, bool]:
             )
         return unflat(flat(found), params)
 
-    return goal._replace(optimality=optimality, stationary=False), True
+    return goal._replace(optimality=optimality, stationary=False, jacobian=None), True
 
 
 def _checked_state(state: PyTree, fresh: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core.linalg import norm, power_of_two, rank_threshold, times
+from optax_ext._src.core.linalg import norm, power_of_two, rank_threshold, times, triangle
 
 MOST_ENTRIES = 2**30  # Of a matrix to factor.
 
@@ -29,7 +29,7 @@ class Factor(NamedTuple):
     @classmethod
     def of(cls, a: Array, b: Array) -> "Factor":
         scales, width = power_of_two(norm(a)), a.shape[1]
-        both = jnp.linalg.qr(jnp.concatenate([a / scales[None], b], axis=1), mode="r")[:width]
+        both = triangle(jnp.concatenate([a / scales[None], b], axis=1))[:width]
         left, singular, right = jnp.linalg.svd(both[:, :width], full_matrices=False)
         kept = singular > rank_threshold(a.shape, a.dtype) * singular[0]
         return cls(scales, both[:, :width], both[:, width:], left, singular, right, kept)

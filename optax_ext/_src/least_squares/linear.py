@@ -78,7 +78,11 @@ class Regression(NamedTuple):
         # The shortest solution is a combination of the rows, and stays one as they turn.
         dual = times(fixed.x, times(root, times(root.T, lax.stop_gradient(coef))))
         stray = coef - times(self.x.T, fixed.weights[:, None] * dual)
-        return times(root, times(root.T, self.gradient(coef))) + (stray - factor.shortest(stray))
+        errors = self.weights[:, None] * (times(self.x, coef) - self.y)
+        rotated = times(times(self.x, root).T, errors)
+        if self.l2 is not None:
+            rotated += self.l2 * times(root.T, coef)
+        return times(root, rotated) + (stray - factor.shortest(stray))
 
 
 @jax.jit
@@ -130,6 +134,8 @@ def method_of(problem: Regression) -> optax.GradientTransformationExtraArgs:
         lambda params, grad, *args: unflat(problem.optimality(as_matrix(params)).ravel(), params),
         lambda params, value, *args: problem.value(as_matrix(params)),
         stationary=True,
+        jacobian="identity",
+        own_problem=True,
     )
     return protocol.seeking(goal, init, update)
 

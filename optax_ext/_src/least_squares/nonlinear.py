@@ -18,6 +18,9 @@ from optax_ext._src.least_squares import steps
 from optax_ext._src.least_squares.factor import Factor, check_size
 
 _MOST_TRIALS = 60
+# While steps still help, a parameter counts as 0 only at this share of its extent: an amplitude in
+# SI units can be 10⁻²⁰ of its first guess, and the other parameters hang on it.
+_VANISHED = 1e-36
 Mode = Literal["forward", "reverse"]
 
 
@@ -145,11 +148,11 @@ def _method(
         finite = jnp.isfinite(size) & jnp.isfinite(jacobian).all()
 
         # What rounding the parameters does to each residual, and so to the value.
-        grains = times(jnp.abs(jacobian), eps * jnp.abs(x) + convergence.VANISHED * extent)
+        grains = times(jnp.abs(jacobian), eps * jnp.abs(x) + _VANISHED * extent)
         noise = eps**0.75 + 4 * safe_divide(norm(grains), size)
         share = safe_divide(removable, size)
         vanishes = jnp.all(jnp.abs(r) <= 4 * grains)
-        small = jnp.abs(newton) <= eps**0.75 * jnp.abs(x) + convergence.VANISHED * extent
+        small = jnp.abs(newton) <= eps**0.75 * jnp.abs(x) + _VANISHED * extent
         converged = vanishes | ((small.all() | (share <= eps**0.75)) & (not seeks_root))
         converged = converged if tol is None else residual <= tol
 
@@ -166,7 +169,7 @@ def _method(
 
         # Where no step helps, the point is a solution if the step that is left is rounding, or if
         # the gradient is: at a singular Jacobian only the second can hold.
-        rounding = jnp.all(jnp.abs(newton) <= eps**0.5 * jnp.abs(x))
+        rounding = jnp.all(jnp.abs(newton) <= eps**0.5 * jnp.abs(x) + convergence.VANISHED * extent)
         if seeks_root:
             at_limit = rounding & (share > 0.9)
         else:
@@ -189,12 +192,19 @@ def _method(
         if not damped and jax.eval_shape(residuals, x).shape == x.shape:
             return unflat(residuals(x), params)
         jacobian, r = linearised(residuals, x, mode)
-        return unflat(times(r, jacobian), params)
+        if len(r) < len(x):
+            return unflat(times(r, jacobian), params)
+        # Jᵀr, transformed so that derivatives do not square the condition number.
+        factor = Factor.of(*lax.stop_gradient((jacobian, r[:, None])))
+        root = factor.right.T / jnp.where(factor.kept, factor.singular, 1)[None]
+        rotated = times(r, times(jacobian / factor.scales[None], root))
+        return unflat(factor.scales * times(root, rotated), params)
 
     def value(params: PyTree, value: None, *args: Any) -> Array:
         return (flattened(residual_fn, params, args)(flat(params)) ** 2).sum() / 2
 
-    return protocol.seeking(Goal(optimality, value, stationary=True), init, update)
+    goal = Goal(optimality, value, stationary=True, jacobian=mode, own_problem=True)
+    return protocol.seeking(goal, init, update)
 
 
 def gauss_newton(

@@ -80,6 +80,8 @@ def _linesearch(name: str, conditions: Conditions) -> optax.GradientTransformati
             grad=trees.zeros_like(params),
             failures=jnp.zeros((), jnp.int32),
             num_evaluations=jnp.zeros((), jnp.int32),
+            largest=jnp.zeros((), dtype),
+            noise=jnp.zeros((), dtype),
         )
 
     def update(
@@ -103,16 +105,22 @@ def _linesearch(name: str, conditions: Conditions) -> optax.GradientTransformati
             return value_and_grad(move(params, step, direction))
 
         longest = None if _box is None else _box.rooms(params, direction).min()
-        found = search(conditions, evaluate, params, direction, value, grad, longest)
+        found = search(conditions, evaluate, params, direction, value, grad, state.noise, longest)
         moved = found.step > 0
         # The direction of a failed search may hold NaN, which no factor would clear.
         updates = trees.select(moved, trees.scaled(found.step, direction), trees.zeros_like(params))
+        # A value near 0 by cancellation keeps the rounding of its terms, which its past size
+        # bounds. A larger rise is a jump or a wrong gradient.
+        largest = jnp.fmax(state.largest, jnp.abs(jnp.asarray(value, found.value.dtype)))
+        plausible = found.unexplained <= 16 * float(trees.precision(params, value).eps) * largest
         return updates, LinesearchState(
             learning_rate=found.step,
             value=found.value + checks.taint(conditions[:2], found.value.dtype),
             grad=found.grad,
             failures=jnp.where(moved, 0, state.failures + 1),
             num_evaluations=state.num_evaluations + found.num_evaluations,
+            largest=largest,
+            noise=jnp.maximum(state.noise, jnp.where(plausible, 4 * found.unexplained, 0)),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -33,6 +33,7 @@ class Found(NamedTuple):
     value: Array
     grad: PyTree
     num_evaluations: Array
+    unexplained: Array  # The largest rise over a step along which the slope stayed downhill.
 
 
 class _Search(NamedTuple):
@@ -50,9 +51,13 @@ def search(
     direction: PyTree,
     value: Array,
     grad: PyTree,
+    noise: Array,
     longest: Array | None = None,
 ) -> Found:
-    """`evaluate(t)` gives the value and gradient at step t. The first trial is t = 1."""
+    """`evaluate(t)` gives the value and gradient at step t. The first trial is t = 1.
+
+    `noise` is the value's rounding, beyond what its size explains.
+    """
     dtype, eps = trees.scalar_type(params), float(trees.precision(params, value).eps)
     # The step is piecewise constant in these, and reverse mode cannot enter the loop.
     decrease, curvature = jax.tree.map(
@@ -60,7 +65,7 @@ def search(
     )
     zero = jnp.zeros((), dtype)
     start = Trial(zero, jnp.asarray(value, dtype), trees.dot(grad, direction))
-    noise, tiny = value_noise(start.value, eps), trees.precision(params).tiny
+    noise, tiny = noise + value_noise(start.value, eps), trees.precision(params).tiny
     # Two steps closer than this round to the same point.
     speed = trees.largest(lambda x, d: jnp.abs(d) / (jnp.abs(x) + tiny**0.5), params, direction)
     grain = float(trees.precision(params).eps) / jnp.maximum(speed, tiny)
@@ -86,11 +91,10 @@ def search(
 
         count = now.best.num_evaluations + 1
         kept = accepted | (descends & (trial.value < now.best.value))
-        best = trees.select(
-            kept,
-            Found(trial.step, trial.value, grad, count),
-            now.best._replace(num_evaluations=count),
-        )
+        straight = finite & (jnp.abs(trial.slope - start.slope) <= -start.slope / 2)
+        unexplained = jnp.maximum(now.best.unexplained, jnp.where(straight, -fall, 0))
+        step, value, grad = trees.select(kept, (trial.step, trial.value, grad), now.best[:3])
+        best = Found(step, value, grad, count, unexplained)
         low, high = trees.select(overshot, (now.low, trial), (trial, now.high))
         margin = grain + 2 * eps * low.step
 
@@ -112,7 +116,7 @@ def search(
         first if longest is None else jnp.minimum(first, longest),
         start,
         start._replace(step=zero + jnp.inf),
-        Found(zero, start.value, grad, jnp.int32(0)),
+        Found(zero, start.value, grad, jnp.int32(0), zero),
         (start.slope <= 0) & (speed > 0) & jnp.isfinite(start.value + start.slope),
     )
     return lax.while_loop(lambda now: now.going, turn, begun).best

@@ -95,7 +95,7 @@ def curve_fit(
     Args:
         model: `model(params, x)` returns an array shaped like `y`.
         params: The start, any pytree of floats.
-        x: An array or a pytree of arrays, handed to `model` whole.
+        x: An array, which becomes floats; or a pytree of arrays, whose integers stay integers.
         y: The observations.
         weights: Shaped like `y` or its first axis, and proportional to 1 / variance: SciPy's
             `sigma` is `weights=1 / sigma**2`. A weight of 0 leaves the observation out.
@@ -118,8 +118,9 @@ def curve_fit(
     """
     checks.function("model", model, "(params, x)")
     y = checks.data("y", y)
-    if isinstance(x, list) and all(isinstance(entry, int | float) for entry in x):
-        x = checks.data("x", x)  # Not a pytree of scalars.
+    numbers = isinstance(x, list) and all(isinstance(entry, int | float) for entry in x)
+    if numbers or jax.tree_util.all_leaves([x]):
+        x = checks.data("x", x)  # As floats, since a power of an int32 overflows unseen.
     x = jax.tree.map(lambda leaf: checks.data("x", leaf, keep_integers=True), x)
     weights = checks.weights(weights, y.shape)
     params = checks.solver_parameters("curve_fit", params)

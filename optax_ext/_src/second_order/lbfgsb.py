@@ -195,6 +195,8 @@ def _leaves(name: str, bound: PyTree, params: PyTree, absent: float) -> list[Any
 
     def spread(own: Any, covered: PyTree) -> None:
         own = absent if own is None else own
+        if isinstance(own, list | tuple):
+            own = [absent if entry is None else entry for entry in own]
         own = jnp.asarray(own) if checks.is_traced(own) else np.asarray(own, float)
         for leaf in jax.tree.leaves(covered):
             if np.broadcast_shapes(own.shape, np.shape(leaf)) != np.shape(leaf):

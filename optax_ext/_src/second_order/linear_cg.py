@@ -138,5 +138,6 @@ def linear_cg(
         lambda x, grad, *args: trees.scaled(-1, remainder(x, args)),
         lambda x, _, *args: value(x, remainder(x, args)),
         stationary=True,
+        own_problem=True,
     )
     return protocol.seeking(goal, init, update)

@@ -59,7 +59,7 @@ def pair(previous: Previous, params: PyTree, grad: PyTree) -> Pair:
     # Each term's own size bounds the rounding, where ‖s‖‖y‖ would refuse badly scaled variables.
     usable = curvature > 4 * eps * size
     usable &= previous.started
-    stuck = previous.started & (trees.max_norm(s) == 0)
+    stuck = previous.started & (trees.total(jnp.abs, s) == 0)  # A sum is quicker than a max.
     factor = safe_rsqrt(jnp.where(usable, curvature, 0))
     s, y = trees.select(usable, trees.scaled(factor, (s, y)), trees.zeros_like((s, y)))
     return Pair(s, y, factor, usable, usable & previous.restarted, stuck)
