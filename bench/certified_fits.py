@@ -69,7 +69,7 @@ def linear(needed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--float32", action="store_true", help="SciPy stays in float64")
+    parser.add_argument("--float32", action="store_true", help="the peers still compute in float64")
     single = parser.parse_args().float32
     jax.config.update("jax_enable_x64", not single)
     print_setup("scipy", "numpy")

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)  # For the tests of sharding.
@@ -23,13 +24,20 @@ def data():
     return folder
 
 
-@pytest.fixture
-def x64():
-    # For a NumPy array that a cached trace has closed over, JAX keeps the dtype that it had there.
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def x64(request, monkeypatch):
+    # For a NumPy array that a cached trace has closed over, JAX keeps the dtype that it had there.
+    for name, value in vars(request.module).items():
+        if isinstance(value, np.ndarray):
+            monkeypatch.setattr(request.module, name, value.copy())
     with jax.enable_x64():
         yield
-    jax.clear_caches()
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -193,7 +193,7 @@ def test_impossible_traced_limits_are_invalid_input():
             {"optimizer": optax.masked(ox.lbfgsb(0, 1), [True, False]), "params": [0.0, 0.0]},
             "optax.masked",
         ),
-        ({"params": np.arange(2)}, "int32.*Cast it"),
+        ({"params": np.arange(2)}, "int32.*Write 1.0 for 1"),
         ({"params": {}}, "at least one number"),
         ({"args": np.ones(2)}, r"args=\(value,\)"),
         ({"args": ("text",)}, r"args\[0\] is a str"),

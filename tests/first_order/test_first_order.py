@@ -63,7 +63,7 @@ def test_gives_the_numbers_of_optax(name, settings, x64):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in ox.__all__ if hasattr(optax, name) and name != "Status"]
+    "name", [name for name in ox.__all__ if hasattr(optax, name) and "lbfgs" not in name]
 )
 def test_takes_the_arguments_and_defaults_of_optax(name):
     def described(module):

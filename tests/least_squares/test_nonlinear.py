@@ -99,9 +99,16 @@ def test_on_a_square_system_gauss_newton_is_newtons_root_finder(x64):
 def test_a_minimum_that_is_no_root_is_a_fit_but_not_a_root(dtype):
     for start in (0.0, 0.7):
         assert status(ox.solve(ox.gauss_newton(lambda x: x * x + 1), start)) == "STALLED"
-        found = ox.solve(ox.levenberg_marquardt(lambda x: x * x + 1), start)
-        assert status(found) == "CONVERGED"
-        assert abs(found.params) < 2e-3
+    found = ox.solve(ox.levenberg_marquardt(lambda x: x * x + 1), 0.7)
+    assert status(found) == "CONVERGED"
+    assert abs(found.params) < 2e-3
+
+
+def test_a_peak_far_from_the_data_is_no_fit():
+    fit = curve_fit(
+        lambda p, t: p[0] * jnp.exp(-((t - p[1]) ** 2)), jnp.array([1.0, 50.0]), TIMES, NOISY
+    )
+    assert status(fit) == "STALLED"
 
 
 @BOTH

@@ -28,7 +28,6 @@ CASES = {
         (1, 2),
     ),
     "minimum of 0 at 0": (lambda x: x[0] ** 2 + 3 * jnp.sin(x[1]) ** 2, (1, 0.5), SOLVED, None),
-    "minimum of 0 by cancellation": (lambda x: jnp.sum(jnp.exp(x) - 1 - x), (-1, 2), SOLVED, None),
     "flat minimum at 0": (lambda x: x[0] ** 4 + (x[1] - 1) ** 4, (3, 3), SOLVED, None),
     "flat minimum": (lambda x: jnp.sum((x - 1) ** 4), (0, 3), SOLVED, (1, 1)),
     "a line of minima": (lambda x: (x[0] + x[1] - 1) ** 2 + 1, (3, 0.5), SOLVED, None),
@@ -113,7 +112,10 @@ def test_the_floor_of_a_narrow_valley_is_not_taken_for_the_minimum(method, dtype
         assert found.params[1] == pytest.approx(3 / (t[1] - t[0]), rel=1e-3)
 
 
-def test_a_divergence_of_zero_is_reached(dtype):
+def test_a_minimum_that_cancels_to_zero_is_reached(dtype):
+    found = ox.minimize(lambda x: jnp.sum(jnp.exp(x) - 1 - x), jnp.linspace(-1, 2, 10))
+    assert found.success
+    assert np.abs(found.params).max() < 1e-5
     p = np.arange(1.0, 11) / 55
     found = ox.minimize(lambda z: p @ (np.log(p) - jax.nn.log_softmax(z)), jnp.zeros(10))
     assert found.success

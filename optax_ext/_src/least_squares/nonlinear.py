@@ -178,6 +178,8 @@ def _method(
             at_limit = rounding | (share**2 <= noise) | (reach <= eps**0.4)
         status = first_status(
             (~finite, Status.NONFINITE),
+            # A model that has underflowed, as a peak far from the data has, fits nothing.
+            ((factor.rank == 0) & (size > 0) & (tol is None), Status.STALLED),
             (converged, Status.CONVERGED),
             (end.accepted, Status.RUNNING),
             (at_limit & (tol is None), Status.CONVERGED),

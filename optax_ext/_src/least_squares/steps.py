@@ -25,10 +25,12 @@ class Region(NamedTuple):
     metric: Array  # The largest norm that each column of the Jacobian has had.
 
     def around(self, x: Array, jacobian: Array, size: Array) -> "Region":
-        metric = jnp.maximum(self.metric, norm(jacobian))
+        eps, columns = float(jnp.finfo(x.dtype).eps), norm(jacobian)
+        # A norm remembered from far above today's would hold its parameter still.
+        metric = jnp.clip(self.metric, columns, jnp.where(columns > 0, columns / eps, jnp.inf))
         first = norm(metric * x)
         # From a start near 0, a step of its own length would be lost beside the residuals' `size`.
-        least = float(jnp.finfo(x.dtype).eps) ** 0.25 * size
+        least = eps**0.25 * size
         first = jnp.where(first > 0, jnp.maximum(first, least), jnp.inf)
         return Region(jnp.where(self.radius > 0, self.radius, first), metric)
 
