@@ -105,6 +105,12 @@ def _descend(
     return lax.while_loop(lambda now: now.going, turn, start)
 
 
+def _on_a_plateau(residuals: Callable[[Array], Array], x: Array, r: Array) -> Array:
+    """A model that has underflowed, as a peak far from the data has, answers to no parameter."""
+    moved = x + jnp.maximum(jnp.abs(x), 1) * trees.irregular(x) / 10
+    return jnp.all(residuals(moved) == r)
+
+
 def _method(
     name: str, residual_fn: Callable[..., PyTree], mode: Mode, damped: bool
 ) -> optax.GradientTransformationExtraArgs:
@@ -178,13 +184,15 @@ def _method(
             at_limit = rounding | (share**2 <= noise) | (reach <= eps**0.4)
         status = first_status(
             (~finite, Status.NONFINITE),
-            # A model that has underflowed, as a peak far from the data has, fits nothing.
-            ((factor.rank == 0) & (size > 0) & (tol is None), Status.STALLED),
             (converged, Status.CONVERGED),
             (end.accepted, Status.RUNNING),
             (at_limit & (tol is None), Status.CONVERGED),
             (True, Status.STALLED),
         )
+        if tol is None:
+            doubted = (status == int(Status.CONVERGED)) & ~vanishes
+            numb = trees.when(doubted, lambda _: _on_a_plateau(residuals, x, r), doubted)
+            status = jnp.where(numb, int(Status.STALLED), status)
         region = state.region if region is None else region._replace(radius=end.radius)
         report = Report(end.size**2 / 2, residual, status)
         return unflat(end.x - x, params), LeastSquaresState(report, region, extent, removable)
