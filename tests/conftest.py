@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)  # For the tests of sharding.
+if jax.__version_info__ < (0, 11):
+    # The suite is nearly all compilation, which these halve. Newer versions run as a user's do.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    jax.config.update("jax_disable_most_optimizations", True)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30
