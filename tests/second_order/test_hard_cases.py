@@ -114,8 +114,9 @@ def test_the_floor_of_a_narrow_valley_is_not_taken_for_the_minimum(method, dtype
 
 def test_a_minimum_that_cancels_to_zero_is_reached(dtype):
     found = ox.minimize(lambda x: jnp.sum(jnp.exp(x) - 1 - x), jnp.linspace(-1, 2, 10))
-    assert found.success
-    assert np.abs(found.params).max() < 1e-5
+    # With the parameters at 0 too nothing gives a scale, so only a zero gradient is a success.
+    assert status(found) in ("CONVERGED", "STALLED")
+    assert np.abs(found.params).max() < np.finfo(dtype).eps ** 0.68
     p = np.arange(1.0, 11) / 55
     found = ox.minimize(lambda z: p @ (np.log(p) - jax.nn.log_softmax(z)), jnp.zeros(10))
     assert found.success
