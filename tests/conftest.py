@@ -34,6 +34,15 @@ def _release_compiled_code():
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules that compile many solvers to run each on a tiny problem."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture
 def x64(request, monkeypatch):
     # For a NumPy array that a cached trace has closed over, JAX keeps the dtype that it had there.

@@ -19,6 +19,7 @@ from test_contract import SOLVERS, Case, tree, types
 
 import optax_ext as ox
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 WEIGHTS, TARGET = np.linspace(1, 3, 11), np.linspace(-0.5, 0.5, 11)
 # What a method is excused from, and why.
 EXEMPT = {

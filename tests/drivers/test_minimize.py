@@ -11,6 +11,7 @@ from support import assert_close
 
 import optax_ext as ox
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 START = np.array([-1.2, 1.0])
 
 

@@ -90,8 +90,6 @@ def test_the_compiled_loop_has_no_table_sized_operation(name, options):
     learner = ox.linear_learner(rule(name), 100_003, **options)
     text = jax.jit(learner.learn, donate_argnums=0).lower(learner.init(), ROWS).compile().as_text()
     operations = set(re.findall(r"= \w+\[100003[\d,]*\]\S* ([\w-]+)\(", text))
-    # A fusion's own operations are in the text too, and a scatter works in place.
-    assert operations - {"parameter", "get-tuple-element", "fusion", "bitcast"} in (
-        {"scatter"},
-        {"dynamic-update-slice"},
-    )  # Both in place.
+    # A fusion's own operations are in the text too, and either kind of write works in place.
+    writes = operations - {"parameter", "get-tuple-element", "fusion", "bitcast"}
+    assert writes in ({"scatter"}, {"dynamic-update-slice"})
