@@ -14,20 +14,29 @@ from pathlib import Path
 
 import numpy as np
 
-_PACKAGES = ["sif2jax", "sif2jax.cutest", "sif2jax.cutest._unconstrained_minimisation"]
-with Path(__file__).with_name("cutest_best.csv").open() as file:
-    BEST = {row["problem"]: float(row["best"]) for row in csv.DictReader(file)}
+
+def best_values(table):
+    with Path(__file__).with_name(table).open() as file:
+        return {row["problem"]: float(row["best"]) for row in csv.DictReader(file)}
 
 
-def load(name):
-    """The objective and its start. No `__init__` is run: they build every problem, for minutes."""
+BEST = best_values("cutest_best.csv")
+
+
+def find(name, group):
+    """sif2jax's problem, or None. No `__init__` is run: they build every problem, for minutes."""
     path = None
-    for package in _PACKAGES:
+    for package in ("sif2jax", "sif2jax.cutest", f"sif2jax.cutest.{group}"):
         spec = importlib.machinery.PathFinder.find_spec(package, path)
         path = sys.modules.setdefault(package, importlib.util.module_from_spec(spec)).__path__
     imports = Path(path[0], "__init__.py").read_text()
-    home = re.search(rf"^from (\.\w+) import (\([^)]*|.*)\b{name}\b", imports, re.MULTILINE)[1]
-    problem = getattr(importlib.import_module(home, _PACKAGES[-1]), name)()
+    home = re.search(rf"^from (\.\w+) import (\([^)]*|.*)\b{name}\b", imports, re.MULTILINE)
+    return home and getattr(importlib.import_module(home[1], package), name)()
+
+
+def load(name):
+    """The objective and its start."""
+    problem = find(name, "_unconstrained_minimisation")
     return lambda x: problem.objective(x, problem.args), np.asarray(problem.y0, float)
 
 

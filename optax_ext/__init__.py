@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from optax_ext import io as io
     from optax_ext import models as models
     from optax_ext._src.api import minimize as minimize
+    from optax_ext._src.constrained.interior_point import interior_point as interior_point
+    from optax_ext._src.constrained.problem import Multipliers as Multipliers
+    from optax_ext._src.constrained.problem import multipliers as multipliers
     from optax_ext._src.core.protocol import Report as Report
     from optax_ext._src.core.solution import History as History
     from optax_ext._src.core.solution import Solution as Solution
@@ -69,6 +72,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api": ["minimize"],
+    "constrained.interior_point": ["interior_point"],
+    "constrained.problem": ["Multipliers", "multipliers"],
     "core.protocol": ["Report"],
     "core.solution": ["History", "Solution"],
     "core.status": ["Status"],

@@ -5,6 +5,7 @@ cannot, so it becomes NaN, which the drivers report through their status.
 """
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -183,6 +184,15 @@ def dense_size(method: str, params: PyTree, instead: str) -> int:
 def function(name: str, value: Any, signature: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function {signature}, got {type(value).__name__}.")
+
+
+def takes(name: str, function: Any, count: int, remedy: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} cannot be called with {count} arguments: {error}. {remedy}"
+        ) from None
 
 
 def hashable(function: Any) -> Any:

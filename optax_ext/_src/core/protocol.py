@@ -61,6 +61,23 @@ class Curvature(NamedTuple):
     indefinite: Array  # Whether the last update found one.
 
 
+class Saddle(NamedTuple):
+    """A constrained solution as a stationary point, to be differentiated."""
+
+    unknowns: tuple[PyTree, Array]  # The parameters, and the multipliers of the constraints.
+    function: Callable[[PyTree], Array]  # Of the unknowns. There it equals the objective.
+    multipliers: Callable[[PyTree], PyTree]  # Of the unknowns, as the state holds them.
+
+
+class Constrained(NamedTuple):
+    """The state of a method with constraints has `iterate` and `multipliers`."""
+
+    violation: Callable[..., Array]  # (params, *args): 0 where it is too small to matter.
+    residual: Callable[..., Array]  # (params, grad, state, *args).
+    resumed: Callable[[PyTree, PyTree], PyTree]  # (params, state): where the run goes on from.
+    saddle: Callable[..., Saddle]  # (objective, params, state, *args).
+
+
 class Goal(NamedTuple):
     """What a method seeks, where that is not a zero of the incoming gradient.
 
@@ -74,10 +91,18 @@ class Goal(NamedTuple):
     # That of `optimality`: known, or to be factored at any size after differentiating in a mode.
     jacobian: Literal["identity", "forward", "reverse"] | None = None
     own_problem: bool = False  # Whether the method would ignore an objective.
+    constrained: Constrained | None = None  # It takes the place of `optimality`.
 
 
 class Method(optax.GradientTransformationExtraArgs):
     goal: Goal | None = None
+    # (params, args), where the state's shapes depend on what the method's functions return.
+    init_with_args: Callable[[PyTree, tuple[Any, ...]], PyTree] | None = None
+
+
+def initial_state(optimizer: Any, params: PyTree, args: tuple[Any, ...]) -> PyTree:
+    init = getattr(optimizer, "init_with_args", None)
+    return optimizer.init(params) if init is None else init(params, args)
 
 
 def seeking(goal: Goal, init: Callable[..., Any], update: Callable[..., Any]) -> Method:

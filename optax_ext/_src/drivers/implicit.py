@@ -17,7 +17,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from optax_ext._src.core.linalg import equilibrated, flat, norm, rank_threshold, times, unflat
-from optax_ext._src.core.protocol import Goal
+from optax_ext._src.core.minres import minres
+from optax_ext._src.core.protocol import Goal, Saddle
 from optax_ext._src.core.types import PyTree
 
 _MOST_FACTORED = 500  # Parameters. Above this, the linear solve needs only products.
@@ -91,6 +92,32 @@ def attach(
     return solution((params, value), success, (of_optimality, of_value))
 
 
+def attach_saddle(
+    saddle: Saddle, value: Array, multipliers: PyTree, success: Array, goal: Goal
+) -> tuple[PyTree, Array, PyTree]:
+    """Returns the parameters, `value` and `multipliers` of a constrained solution, as `attach`."""
+    function, goal = saddle.function, goal._replace(stationary=True)
+    unknowns, value = attach(
+        saddle.unknowns, value, success, jax.grad(function), function, goal=goal, inputs=None
+    )
+    if not jax.tree.leaves(multipliers):
+        return unknowns[0], value, multipliers
+    derived, captured = _opened(lambda: flat(saddle.multipliers(unknowns)))
+
+    @jax.custom_jvp
+    def following(found: PyTree, success: Array, captured: Any) -> PyTree:
+        return found
+
+    @functools.partial(following.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        found, success, captured = primals
+        change = _slope(derived, captured, tangents[2], success)
+        change = jnp.where(success, change, 0) + _void(success, tangents[2], change)
+        return following(*primals), unflat(change, found)
+
+    return unknowns[0], value, following(multipliers, success, captured)
+
+
 def _slope(
     function: Callable[[list[Any]], Array], at: list[Any], tangents: list[Any], success: Array
 ) -> Array:
@@ -135,7 +162,8 @@ def _inverse_times(optimality: Callable[[Array], Array], x: Array, b: Array, goa
         return lax.custom_linear_solve(functools.partial(times, matrix), b, _factored, _factored)
     if goal.stationary:  # The Jacobian is a Hessian.
         pullback = jax.vjp(optimality, x)[1]
-        return lax.custom_linear_solve(lambda v: pullback(v)[0], b, _by_cg, symmetric=True)
+        solver = _by_cg if goal.constrained is None else _by_minres
+        return lax.custom_linear_solve(lambda v: pullback(v)[0], b, solver, symmetric=True)
     return lax.custom_linear_solve(jax.linearize(optimality, x)[1], b, _by_gmres, _by_gmres)
 
 
@@ -164,6 +192,11 @@ def _factored(matvec: Matvec, b: Array, eps: float) -> tuple[Array, Any]:
 @_verified
 def _by_cg(matvec: Matvec, b: Array, eps: float) -> tuple[Array, Any]:
     return jax.scipy.sparse.linalg.cg(matvec, b, tol=eps**0.8, maxiter=10 * len(b))[0], 1
+
+
+@_verified
+def _by_minres(matvec: Matvec, b: Array, eps: float) -> tuple[Array, Any]:
+    return minres(matvec, b, eps**0.8, min(10 * len(b), 20_000)), 1
 
 
 @_verified

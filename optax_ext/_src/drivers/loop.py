@@ -26,6 +26,7 @@ class _Run(NamedTuple):
     watch: Watch | None  # None where the method judges itself.
     confirming: Array | None  # The gradient has passed, and the curvature is being tested.
     best: Point | None  # None where the last point is the best.
+    least_violation: Array | None  # That of `best`, with constraints.
     history: History | None
 
 
@@ -37,6 +38,7 @@ class Loop:
     goal: Goal
     layout: Layout
     tol: Array | None
+    resuming: bool = False  # Whether the state is that of an earlier run.
 
     def run(
         self, params: PyTree, state: PyTree, max_steps: Any, history: tuple[int, bool] | None
@@ -50,6 +52,15 @@ class Loop:
         point, status = run.point, run.status
         if run.best is not None:
             point = trees.select(status == int(Status.CONVERGED), _bare(point), run.best)
+        if (constrained := self.goal.constrained) is not None:
+            point = trees.select(status == int(Status.UNBOUNDED), _bare(run.point), point)
+
+            def residual(_: Array) -> Array:
+                grad = self._evaluate(point.params)[1]
+                return constrained.residual(point.params, grad, run.state, *self.args)
+
+            failed = status != int(Status.CONVERGED)
+            point = point._replace(residual=trees.when(failed, residual, point.residual))
         # At the edge of the dtype's range, a slope that goes on for ever underflows.
         escaped = trees.max_norm(point.params) > float(trees.precision(params).max) ** 0.9
         status = first_status(
@@ -63,7 +74,7 @@ class Loop:
         )
 
     def _start(self, params: PyTree, state: PyTree, history: tuple[int, bool] | None) -> _Run:
-        params = self._projected(params)
+        params, constrained = self._projected(params), self.goal.constrained
         value, grad = self._evaluate(params)
         watch = confirming = None
         if self.layout.reports:
@@ -82,8 +93,14 @@ class Loop:
         if history is not None:
             entry = History(point.value, point.residual, params if history[1] else None)
             entries = jax.tree.map(lambda x: jnp.broadcast_to(x, (history[0], *x.shape)), entry)
-        best = None if self.layout.descends else _bare(point)
-        return _Run(point, state, status, jnp.int32(0), watch, confirming, best, entries)
+        best, violation = None if self.layout.descends else _bare(point), None
+        if constrained is not None:
+            best, violation = _bare(point), constrained.violation(params, *self.args)
+            violation = jnp.where(jnp.isfinite(value + violation), violation, jnp.inf)
+            if self.resuming:
+                params = constrained.resumed(params, state)
+                point = Point(params, *self._evaluate(params), None, point.residual)
+        return _Run(point, state, status, jnp.int32(0), watch, confirming, best, violation, entries)
 
     def _step(self, run: _Run) -> _Run:
         old = run.point
@@ -110,11 +127,7 @@ class Loop:
             )
             status = jnp.where(run.confirming & (verdict != int(Status.RUNNING)), verdict, status)
 
-        best = run.best
-        if best is not None:
-            # Without the method's own objective, the latest point is the best that is known.
-            better = True if self.goal.value is None else ~(new.value > best.value)
-            best = trees.select(better & new.finite, _bare(new), best)
+        best, violation = self._best(run, new)
         # A last update that only looked is no step.
         counts = moved | (status == int(Status.RUNNING))
         history = run.history
@@ -122,7 +135,21 @@ class Loop:
             entry = History(new.value, new.residual, None if history.params is None else params)
             history = jax.tree.map(lambda all, x: all.at[run.num_steps].set(x), history, entry)
         num_steps = run.num_steps + counts.astype(jnp.int32)
-        return _Run(new, state, status, num_steps, watch, confirming, best, history)
+        return _Run(new, state, status, num_steps, watch, confirming, best, violation, history)
+
+    def _best(self, run: _Run, new: Point) -> tuple[Point | None, Array | None]:
+        if run.best is None:
+            return None, None
+        # Without the method's own objective, the latest point is the best that is known.
+        better, violation = True if self.goal.value is None else ~(new.value > run.best.value), None
+        if self.goal.constrained is not None:
+            violation = self.goal.constrained.violation(new.params, *self.args)
+            better = (violation < run.least_violation) | (
+                (violation == run.least_violation) & better
+            )
+        return trees.select(
+            better & new.finite, (_bare(new), violation), (run.best, run.least_violation)
+        )
 
     def _update(self, run: _Run) -> tuple[PyTree, PyTree]:
         params, value, grad = run.point[:3]

@@ -12,7 +12,7 @@ from jax import Array
 
 from optax_ext._src.core import checks, trees
 from optax_ext._src.core.linalg import flat, unflat
-from optax_ext._src.core.protocol import Goal, first_status
+from optax_ext._src.core.protocol import Goal, first_status, initial_state
 from optax_ext._src.core.solution import Solution
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree, Scalar
@@ -114,14 +114,14 @@ def _compiled(
 ) -> Solution:
     optimizer = checks.with_keywords(problem.optimizer)
     objective = None if problem.fun is None else _objective(problem.fun, problem.has_aux)
-    fresh = optimizer.init(params)
+    fresh = initial_state(problem.optimizer, params, args)
     layout = Layout(fresh, params)
     if objective is None and (not layout.reports or layout.landing(fresh) is not None):
         raise TypeError(
             "solve runs a method that carries its own problem, such as ox.levenberg_marquardt. "
             "This optimizer needs an objective: use ox.minimize(fun, params, optimizer)."
         )
-    state = fresh if state is None else _checked_state(state, fresh)
+    resuming, state = state is not None, fresh if state is None else _checked_state(state, fresh)
     goal, known = _goal(problem, layout)
     if objective is not None and goal.own_problem:
         raise TypeError(
@@ -131,7 +131,8 @@ def _compiled(
     tol = None if tol is None else jnp.asarray(tol, trees.scalar_type(params))
     # Under a hidden penalty no gradient is small enough: the run ends when it comes to rest.
     judged = known or layout.reports
-    loop = Loop(optimizer, objective, args, goal, layout, tol if judged else jnp.array(-jnp.inf))
+    bound = tol if judged else jnp.array(-jnp.inf)
+    loop = Loop(optimizer, objective, args, goal, layout, bound, resuming)
     solution, inputs = implicit.undifferentiated(
         lambda: loop.run(params, state, max_steps, problem.history)
     )
@@ -149,17 +150,20 @@ def _compiled(
         grad = None if objective is None else jax.grad(objective)(params, *args)
         return goal.optimality(params, grad, *args)
 
-    params, value = implicit.attach(
-        solution.params,
-        solution.value,
-        status == int(Status.CONVERGED),
-        optimality_fn if known else _HIDDEN,
-        value_fn,
-        goal=goal,
-        inputs=inputs,
-    )
+    success, state = status == int(Status.CONVERGED), solution.state
+    if goal.constrained is not None and problem.optimality_fn is None:
+        saddle = goal.constrained.saddle(objective, solution.params, state, *args)
+        params, value, multipliers = implicit.attach_saddle(
+            saddle, solution.value, state.multipliers, success, goal
+        )
+        state = state._replace(multipliers=multipliers)
+    else:
+        condition = optimality_fn if known else _HIDDEN
+        params, value = implicit.attach(
+            solution.params, solution.value, success, condition, value_fn, goal=goal, inputs=inputs
+        )
     aux = problem.fun(params, *args)[1] if problem.fun and problem.has_aux else None
-    return solution._replace(params=params, value=value, aux=aux, status=status)
+    return solution._replace(params=params, value=value, aux=aux, status=status, state=state)
 
 
 def _objective(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Array]:

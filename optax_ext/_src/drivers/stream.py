@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.core import checks, trees
+from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 
@@ -59,7 +59,10 @@ def stream(
     _check_batches(batches)
     params = trees.as_arrays(params)
     if state is None:
-        state = optimizer.init(params)
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], jnp.result_type(x)), batches
+        )
+        state = protocol.initial_state(optimizer, params, (batch,))
     return _scan(loss_fn, optimizer, has_aux, params, state, batches)
 
 

@@ -1,17 +1,28 @@
-"""Bounds on a flat vector."""
+"""Bounds on the parameters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.linalg import flat
+from optax_ext._src.core.types import PyTree
 
 
 class Box(NamedTuple):
-    lower: Array
-    upper: Array
+    """`clip` takes any pytree, and the methods after it a flat box."""
 
-    def clip(self, x: Array) -> Array:
-        return jnp.clip(x, self.lower, self.upper)
+    lower: PyTree
+    upper: PyTree
+
+    def flat(self) -> "Box":
+        return Box(flat(self.lower), flat(self.upper))
+
+    def clip(self, x: PyTree) -> PyTree:
+        return jax.tree.map(jnp.clip, x, self.lower, self.upper)
 
     def ahead(self, direction: Array) -> Array:
         """The bound that each coordinate is heading for."""
@@ -33,3 +44,48 @@ class Box(NamedTuple):
         """A coordinate held by its bound is its own condition, so that it follows that bound."""
         bound = self.ahead(-grad)
         return jnp.where(x == bound, x - bound, grad)
+
+
+def bounds(lower: PyTree, upper: PyTree, params: PyTree) -> Box:
+    """A user's bounds, checked, in the shapes and dtypes of `params`."""
+    lows, highs = _leaves("lower", lower, params, -np.inf), _leaves("upper", upper, params, np.inf)
+    for (path, _), low, high in zip(jax.tree.leaves_with_path(params), lows, highs, strict=True):
+        if checks.is_traced(low, high):
+            continue
+        if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
+            raise ValueError(
+                f"lower must be at most upper, and leave a finite value, but for "
+                f"params{jax.tree_util.keystr(path)} they are {low} and {high}."
+            )
+    leaves, structure = jax.tree.flatten(params)
+
+    def spread(own: list[Any]) -> PyTree:
+        return jax.tree.unflatten(structure, map(jnp.full_like, leaves, own))
+
+    return Box(spread(lows), spread(highs))
+
+
+def _leaves(name: str, bound: PyTree, params: PyTree, absent: float) -> list[Any]:
+    """One bound for each leaf of `params`. Concrete ones stay on the host, to be checked."""
+    leaves: list[Any] = []
+
+    def spread(own: Any, covered: PyTree) -> None:
+        own = absent if own is None else own
+        if isinstance(own, list | tuple):
+            own = [absent if entry is None else entry for entry in own]
+        own = jnp.asarray(own) if checks.is_traced(own) else np.asarray(own, float)
+        for leaf in jax.tree.leaves(covered):
+            if np.broadcast_shapes(own.shape, np.shape(leaf)) != np.shape(leaf):
+                raise ValueError(f"shape {own.shape} is larger than {np.shape(leaf)}")
+            leaves.append(own)
+
+    try:
+        if jax.tree_util.all_leaves([params]):
+            spread(bound, params)  # A list is then an array.
+        else:
+            jax.tree.map(spread, bound, params, is_leaf=lambda node: node is None)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be a number, or a pytree like params or a prefix of it: {error}"
+        ) from None
+    return leaves

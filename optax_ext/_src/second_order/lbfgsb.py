@@ -14,7 +14,7 @@ from optax_ext._src.core.linalg import flat, times, unflat
 from optax_ext._src.core.protocol import Goal, LinesearchState, Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
-from optax_ext._src.linesearch.box import Box
+from optax_ext._src.linesearch.box import Box, bounds
 from optax_ext._src.second_order import bounded_step, secant
 from optax_ext._src.second_order.limited_memory import LimitedMemory
 from optax_ext._src.second_order.searched import chosen
@@ -62,11 +62,11 @@ def lbfgsb(
     """
     capacity, search = checks.size("memory_size", memory_size), chosen(linesearch)
     if all(np.isscalar(bound) for bound in (lower, upper)):
-        _box(lower, upper, 0.0)  # Other bounds can be checked only beside the parameters.
+        bounds(lower, upper, 0.0)  # Other bounds can be checked only beside the parameters.
 
     def init(params: PyTree) -> LbfgsbState:
         params = checks.solver_parameters("lbfgsb", params)
-        _box(lower, upper, params)
+        bounds(lower, upper, params)
         x = flat(params)
         return LbfgsbState(
             protocol.unstarted(params),
@@ -91,7 +91,7 @@ def lbfgsb(
     ) -> tuple[PyTree, LbfgsbState]:
         protocol.require("lbfgsb", params=params, value=value, grad=grad, value_fn=value_fn)
         params, fun = trees.as_arrays(params), protocol.bound(value_fn, extra_args)
-        box, given = _box(lower, upper, params), flat(params)
+        box, given = bounds(lower, upper, params).flat(), flat(params)
 
         def objective(x: Array) -> Array:
             # Past a bound the value is constant, and on it the slope is whole.
@@ -145,11 +145,11 @@ def lbfgsb(
         )
 
     def optimality(params: PyTree, grad: PyTree, *args: Any) -> PyTree:
-        box = _box(lower, upper, params)
+        box = bounds(lower, upper, params).flat()
         return unflat(box.projected_gradient(flat(params), flat(grad)), params)
 
     def project(params: PyTree) -> PyTree:
-        return unflat(_box(lower, upper, params).clip(flat(params)), params)
+        return unflat(bounds(lower, upper, params).flat().clip(flat(params)), params)
 
     goal = Goal(optimality, lambda params, value, *args: value, project=project)
     return protocol.seeking(goal, init, update)
@@ -169,47 +169,3 @@ def _direction(
     # Where rounding has spoilt the model, the memory starts anew.
     previous = previous._replace(restarted=~usable)
     return jnp.where(usable, modelled, plain), secant.QuasiNewtonState(memory, previous)
-
-
-def _box(lower: PyTree, upper: PyTree, params: PyTree) -> Box:
-    lows, highs = _leaves("lower", lower, params, -np.inf), _leaves("upper", upper, params, np.inf)
-    for (path, _), low, high in zip(jax.tree.leaves_with_path(params), lows, highs, strict=True):
-        if checks.is_traced(low, high):
-            continue
-        if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
-            raise ValueError(
-                f"lower must be at most upper, and leave a finite value, but for "
-                f"params{jax.tree_util.keystr(path)} they are {low} and {high}."
-            )
-    leaves = jax.tree.leaves(params)
-
-    def spread(bounds: list[Any]) -> Array:
-        return flat([jnp.full_like(x, b) for x, b in zip(leaves, bounds, strict=True)])
-
-    return Box(spread(lows), spread(highs))
-
-
-def _leaves(name: str, bound: PyTree, params: PyTree, absent: float) -> list[Any]:
-    """One bound for each leaf of `params`. Concrete ones stay on the host, to be checked."""
-    leaves: list[Any] = []
-
-    def spread(own: Any, covered: PyTree) -> None:
-        own = absent if own is None else own
-        if isinstance(own, list | tuple):
-            own = [absent if entry is None else entry for entry in own]
-        own = jnp.asarray(own) if checks.is_traced(own) else np.asarray(own, float)
-        for leaf in jax.tree.leaves(covered):
-            if np.broadcast_shapes(own.shape, np.shape(leaf)) != np.shape(leaf):
-                raise ValueError(f"shape {own.shape} is larger than {np.shape(leaf)}")
-            leaves.append(own)
-
-    try:
-        if jax.tree_util.all_leaves([params]):
-            spread(bound, params)  # A list is then an array.
-        else:
-            jax.tree.map(spread, bound, params, is_leaf=lambda node: node is None)
-    except ValueError as error:
-        raise ValueError(
-            f"{name} must be a number, or a pytree like params or a prefix of it: {error}"
-        ) from None
-    return leaves

@@ -1,0 +1,176 @@
+"""A user's constraints as one vector, equalities first, and their multipliers in the user's shapes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.linesearch.box import Box, bounds
+
+
+class Multipliers(NamedTuple):
+    """The weights in `L = f + eq·λ + ineq·μ + (lower − x)·z_lower + (x − upper)·z_upper`.
+
+    Each has the shapes of its constraint, a bound's those of the parameters, and is None where
+    there is none. All but `eq` are at least 0. Loosening a constraint by δ lowers the optimum by
+    about δ times its multiplier.
+    """
+
+    eq: PyTree = None
+    ineq: PyTree = None
+    lower: PyTree = None
+    upper: PyTree = None
+
+
+def multipliers(state: PyTree) -> Multipliers:
+    """The Lagrange multipliers in the state of `interior_point` or `augmented_lagrangian`.
+
+    After a success, those of inactive constraints are exactly 0, and those of a `minimize` can be
+    differentiated as its solution can. Before it, they are the method's current estimates.
+
+    Args:
+        state: The optimizer's state, also inside a chain's, or a `Solution`.
+
+    Example:
+        >>> optimizer = ox.interior_point(ineq=lambda x: 1 - x)
+        >>> solution = ox.minimize(lambda x: x**2, 3.0, optimizer)
+        >>> round(float(ox.multipliers(solution.state).ineq), 4)
+        2.0
+    """
+    found = protocol.find(state, lambda node: isinstance(node, Multipliers))
+    if len(found) != 1:
+        raise ValueError(
+            "state must come from one ox.interior_point or ox.augmented_lagrangian, but it holds "
+            f"{len(found)} sets of multipliers. To estimate them at any point, use ox.kkt."
+        )
+    return found[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraints:
+    """What a factory is given."""
+
+    eq: Callable[..., PyTree] | None
+    ineq: Callable[..., PyTree] | None
+    lower: PyTree
+    upper: PyTree
+
+    @classmethod
+    def checked(cls, eq: Any, ineq: Any, lower: PyTree, upper: PyTree) -> "Constraints":
+        for name, function in {"eq": eq, "ineq": ineq}.items():
+            if function is not None:
+                checks.function(name, function, "(params, *args), which may return several values")
+        if all(np.isscalar(bound) for bound in (lower, upper)):
+            bounds(lower, upper, 0.0)  # Other bounds can be checked only beside the parameters.
+        return cls(_traced_once("eq", eq), _traced_once("ineq", ineq), lower, upper)
+
+    def on(self, params: PyTree, args: tuple[Any, ...]) -> "Problem":
+        functions = self.eq, self.ineq
+        shapes = tuple(f and jax.eval_shape(f, params, *args) for f in functions)
+        return Problem(self, args, shapes, self.box(params))
+
+    def box(self, params: PyTree) -> Box:
+        return bounds(self.lower, self.upper, params)
+
+
+def _traced_once(name: str, function: Callable[..., PyTree] | None) -> Any:
+    def real(params: PyTree, *args: Any) -> PyTree:
+        checks.takes(
+            name,
+            function,
+            1 + len(args),
+            "It is called with params and then args. In your own loop, a chain or a wrapper, give "
+            "the factory args_like= too.",
+        )
+        values = function(params, *args)  # type: ignore[misc]
+        kinds = [jnp.result_type(leaf) for leaf in jax.tree.leaves(values)]
+        wrong = [kind for kind in kinds if not jnp.issubdtype(kind, jnp.floating)]
+        if values is None or wrong:
+            raise TypeError(
+                f"{name} must return real numbers, got {wrong[0] if wrong else None}. Write "
+                "x == a as eq = x - a, x <= a as ineq = x - a, and x >= a as ineq = a - x."
+            )
+        # A state may hold no empty array.
+        return jax.tree.map(lambda leaf: leaf if np.size(leaf) else None, values)
+
+    return function and jax.jit(real)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Constraints on given parameters and `args`. With only bounds, the vector holds `0 = 0`."""
+
+    given: Constraints
+    args: tuple[Any, ...]
+    shapes: tuple[PyTree, ...]  # Of `eq` and `ineq`.
+    box: Box
+
+    @property
+    def dtype(self) -> np.dtype:
+        return trees.scalar_type(self.box.lower)
+
+    @property
+    def is_ineq(self) -> np.ndarray:
+        num_eq, num_ineq = (sum(x.size for x in jax.tree.leaves(own)) for own in self.shapes)
+        return np.arange(max(num_eq + num_ineq, 1)) >= (num_eq if num_ineq else np.inf)
+
+    @property
+    def invalid(self) -> Array:
+        return ~trees.everywhere(lambda a, b: (a <= b) & (a < jnp.inf) & (b > -jnp.inf), *self.box)
+
+    def precision(self, *others: PyTree) -> Any:
+        return trees.precision(
+            self.box.lower, *others, [x.dtype for x in jax.tree.leaves(self.shapes)]
+        )
+
+    def values(self, params: PyTree) -> Array:
+        return self.joined([f and f(params, *self.args) for f in (self.given.eq, self.given.ineq)])
+
+    def excess(self, values: Array) -> Array:
+        """By how much each constraint is missed, with its sign."""
+        return jnp.where(self.is_ineq, jnp.maximum(values, 0), values)
+
+    def joined(self, parts: PyTree) -> Array:
+        leaves = [jnp.ravel(leaf).astype(self.dtype) for leaf in jax.tree.leaves(parts)]
+        return jnp.concatenate(leaves) if leaves else jnp.zeros(1, self.dtype)
+
+    def shaped(self, rows: Array, lower: PyTree, upper: PyTree) -> Multipliers:
+        """One number for each constraint and bound, in the user's shapes."""
+        leaves, structure = jax.tree.flatten(self.shapes)
+        parts = lax.split(rows, [leaf.size for leaf in leaves]) if leaves else []
+        own = (part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
+        return Multipliers(
+            *jax.tree.unflatten(structure, own),
+            None if self.given.lower is None else lower,
+            None if self.given.upper is None else upper,
+        )
+
+    def duals(self, multipliers: Multipliers) -> "Duals":
+        """The inverse of `shaped`."""
+        if trees.shapes(tuple(multipliers[:2])) != trees.shapes(self.shapes):
+            found, needed = (jax.tree.map(np.shape, x) for x in (multipliers[:2], self.shapes))
+            raise ValueError(
+                f"eq and ineq return shapes {needed}, but their multipliers have {found}. If args "
+                "set those shapes, give the factory args_like=."
+            )
+        zeros = trees.zeros_like(self.box.lower)
+        own = (zeros if side is None else side for side in multipliers[2:])
+        return Duals(self.joined(multipliers[:2]), *own)
+
+    def no_multipliers(self, params: PyTree) -> Multipliers:
+        rows = jnp.zeros(len(self.is_ineq), self.dtype)
+        return self.shaped(rows, trees.zeros_like(params), trees.zeros_like(params))
+
+
+class Duals(NamedTuple):
+    """The multipliers as the methods use them."""
+
+    rows: Array
+    lower: PyTree
+    upper: PyTree

@@ -1,0 +1,96 @@
+"""The way back to feasibility: damped Newton on half the squared violation, within the bounds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_ext._src.core import trees
+from optax_ext._src.core.indefinite import inverted
+from optax_ext._src.core.linalg import times
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.linesearch.box import Box
+
+_GOAL = 1e-2  # Of the squared violation.
+_MOST_TURNS = 500
+# No derivative tells a minimum of the violation from a start where x·y·z = 1 has all three at 0.
+SHAKES = 3
+
+
+class Restored(NamedTuple):
+    x: Array
+    reached: Array
+    minimal: Array  # Whether it ended at a minimum of the violation.
+
+
+class _Run(NamedTuple):
+    x: Array
+    best: Array
+    least: Array
+    minimal: Array
+    damping: Array
+    shakes: Array
+    turns: Array
+
+
+def shaken(params: PyTree, box: Box, seed: Array, share: float) -> PyTree:
+    """Moves each parameter by about a `share` of its size, away from a bound that is near."""
+
+    def moved(x: Array, sign: Array, lower: Array, upper: Array) -> Array:
+        step = share * sign * jnp.minimum(jnp.abs(x) + 1, upper - lower)
+        return jnp.where((x + step > lower) & (x + step < upper), x + step, x - step)
+
+    return jax.tree.map(moved, params, trees.irregular(params, seed), *box)
+
+
+def restored(excess: Callable[[Array], Array], box: Box, x: Array, eps: float) -> Restored:
+    def size(x: Array) -> Array:
+        return jnp.sum(jnp.square(excess(x))) / 2
+
+    first, free = size(x), box.lower < box.upper
+
+    def turn(now: _Run) -> _Run:
+        def slopes(x: Array) -> tuple[Array, tuple[Array, Array]]:
+            value, grad = jax.value_and_grad(size)(x)
+            return grad, (value, grad)
+
+        x, sizes = now.x, jnp.abs(now.x) + 1
+        hessian, (value, grad) = jax.jacfwd(slopes, has_aux=True)(x)
+        grad, room = jnp.where(free, grad, 0), jnp.abs(box.ahead(-grad) - x)
+        # The bound ahead acts as a curvature that stops the step there (Coleman and Li, 1996).
+        diagonal = jnp.abs(grad) / jnp.maximum(room, eps**2 * sizes)
+        diagonal += now.damping * (jnp.abs(grad * sizes).max() + eps * value) / sizes**2
+        hessian = jnp.where(free[:, None] & free[None, :], hessian, 0) + jnp.diag(diagonal)
+        inverse = inverted(hessian, sizes)
+        step = jnp.clip(-times(inverse.matrix, grad), *(0.995 * (bound - x) for bound in box))
+        definite = inverse.num_positive == len(x)
+        fall = value - size(x + step)
+        better = definite & (fall > 0)
+        x, value = trees.select(better, (x + step, value - fall), (x, value))
+
+        spent = definite & (-times(grad, step) <= 10 * eps * value) & (fall <= 10 * eps * value)
+        spent |= ~(now.damping < 1 / eps**2)
+        # At a kink or the edge of the domain, the slope still promises a gain.
+        level = jnp.sum(jnp.abs(grad) * jnp.minimum(room, sizes)) <= 1e-2 * value
+        level |= now.damping <= 1
+        lower = value < now.least * (1 - eps**0.5)
+        best, least = trees.select(value < now.least, (x, value), (now.best, now.least))
+        return _Run(
+            jnp.where(spent, shaken(best, box, now.shakes, 0.1), x),
+            best,
+            least,
+            jnp.where(spent & (value <= least * (1 + eps**0.5)), level, now.minimal & ~lower),
+            jnp.where(spent, 1, jnp.where(better, now.damping / 5, now.damping * 10)),
+            now.shakes + spent.astype(jnp.int32),
+            now.turns + 1,
+        )
+
+    def going(now: _Run) -> Array:
+        return (now.least > _GOAL * first) & (now.shakes <= SHAKES) & (now.turns < _MOST_TURNS)
+
+    start = _Run(x, x, first, jnp.array(False), jnp.ones_like(first), jnp.int32(0), jnp.int32(0))
+    end = lax.while_loop(going, turn, start)
+    reached = end.least <= _GOAL * first
+    return Restored(end.best, reached, end.minimal & ~reached)
