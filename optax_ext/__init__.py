@@ -8,7 +8,12 @@ if TYPE_CHECKING:
     from optax_ext import io as io
     from optax_ext import models as models
     from optax_ext._src.api import minimize as minimize
+    from optax_ext._src.constrained.augmented_lagrangian import (
+        augmented_lagrangian as augmented_lagrangian,
+    )
     from optax_ext._src.constrained.interior_point import interior_point as interior_point
+    from optax_ext._src.constrained.kkt import kkt as kkt
+    from optax_ext._src.constrained.kkt_report import KKTReport as KKTReport
     from optax_ext._src.constrained.problem import Multipliers as Multipliers
     from optax_ext._src.constrained.problem import multipliers as multipliers
     from optax_ext._src.core.protocol import Report as Report
@@ -72,7 +77,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api": ["minimize"],
+    "constrained.augmented_lagrangian": ["augmented_lagrangian"],
     "constrained.interior_point": ["interior_point"],
+    "constrained.kkt": ["kkt"],
+    "constrained.kkt_report": ["KKTReport"],
     "constrained.problem": ["Multipliers", "multipliers"],
     "core.protocol": ["Report"],
     "core.solution": ["History", "Solution"],

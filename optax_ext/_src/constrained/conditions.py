@@ -1,7 +1,7 @@
 """The KKT conditions: how far they are from holding, and when they may be said to hold.
 
 No absolute bound suits every scale, so by default each condition is compared with the size of its
-own terms. It then says that a small relative change of the problem and the point would make it exact.
+own terms. A small relative change of the problem and the point would then make it exact.
 """
 
 import functools
@@ -98,6 +98,11 @@ class Accuracy(NamedTuple):
 
         return jax.tree.map(size, params, extent)
 
+    def reach(self, size: Array, tol: Any) -> Array:
+        """Within this of its limit, a constraint is active."""
+        own = self.relative.astype(size.dtype) * size
+        return own if tol is None else jnp.maximum(own, jnp.asarray(tol, size.dtype))
+
     def allowed(self, spans: Array) -> Array:
         """The violation that each constraint may have."""
         return jnp.minimum(self.relative * spans, self.violation + 16 * self.eps * spans)
@@ -144,7 +149,7 @@ def probed(
 
 
 class Units(NamedTuple):
-    """What the objective and each constraint are divided by, so that no setting depends on scale."""
+    """What the objective and each constraint are divided by, so that scale does not matter."""
 
     value: Array
     rows: Array
@@ -171,29 +176,35 @@ class Verdict(NamedTuple):
 def judged(
     problem: Problem, at: Linearised, rows: Array, scales: Scales, accuracy: Accuracy, tol: Any
 ) -> Verdict:
-    """Drops the multipliers of slack constraints, so that only the other conditions can fail.
-
-    Those of the bounds follow from the gradient.
-    """
-
-    def reach(size: Array) -> Array:
-        own = accuracy.relative.astype(size.dtype) * size
-        return own if tol is None else jnp.maximum(own, jnp.asarray(tol, size.dtype))
-
-    rows = jnp.where(problem.is_ineq & (-at.values > reach(scales.spans)), 0, rows)
+    """Drops the multipliers of slack constraints, so that only the other conditions can fail."""
+    rows = jnp.where(problem.is_ineq & (-at.values > accuracy.reach(scales.spans, tol)), 0, rows)
     slope = at.slope(rows)
-
-    def held(sign: int, r: Array, x: Array, bound: Array, size: Array) -> Array:
-        return jnp.where(sign * (x - bound) <= reach(size), jnp.maximum(sign * r, 0), 0)
-
-    lower, upper = (
-        jax.tree.map(functools.partial(held, sign), slope, at.params, bound, scales.sizes)
-        for sign, bound in zip((1, -1), problem.box, strict=True)
-    )
-    duals = Duals(rows, lower, upper)
+    duals = with_bounds(problem, at.params, rows, slope, scales, accuracy, tol)
     missed = share(jnp.abs(problem.excess(at.values)), accuracy.allowed(scales.spans)).max()
     excess = jnp.maximum(missed, unbalanced(at.params, slope, duals, scales, accuracy))
     return Verdict(duals, errors(problem, at, duals, slope), excess, missed <= 1)
+
+
+def with_bounds(
+    problem: Problem,
+    params: PyTree,
+    rows: Array,
+    slope: PyTree,
+    scales: Scales,
+    accuracy: Accuracy,
+    tol: Any,
+) -> Duals:
+    """The multipliers of the active bounds follow from the gradient."""
+
+    def held(sign: int, r: Array, x: Array, bound: Array, size: Array) -> Array:
+        active = sign * (x - bound) <= accuracy.reach(size, tol)
+        return jnp.where(active, jnp.maximum(sign * r, 0), 0)
+
+    sides = (
+        jax.tree.map(functools.partial(held, sign), slope, params, bound, scales.sizes)
+        for sign, bound in zip((1, -1), problem.box, strict=True)
+    )
+    return Duals(rows, *sides)
 
 
 def unbalanced(

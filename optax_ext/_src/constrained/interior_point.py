@@ -135,9 +135,6 @@ def _advanced(
 
     barrier = Barrier(evaluate, problem.box.flat(), problem.is_ineq, float(precision.eps))
     ended = state.report.status != int(Status.RUNNING)
-    # A run that has ended rests, until the problem, the point or the tolerance is another.
-    wanted = state.report.status == int(Status.CONVERGED)
-    wanted &= False if tol is None else state.report.residual > tol
 
     def resume(given: tuple[Array, Path, Progress, Array]) -> tuple[Array, Path, Progress, Array]:
         at = linearised(given[0])
@@ -145,7 +142,7 @@ def _advanced(
         x = path.inside(barrier, given[0])
         units = Units.probed(problem, jax.grad(fun), linearised(x))
         start = x, path.begun(barrier, x, evaluate(x)[1], units), Progress.begun(unflat(x, params))
-        return *trees.select(fresh, start, given[:3]), ~fresh & ~wanted
+        return *trees.select(fresh, start, given[:3]), ~fresh & progress.finished(state.report, tol)
 
     given = flat(params), state.path, state.progress, jnp.array(False)
     x, before, watch, resting = trees.when(ended | ~same, resume, given)

@@ -1,4 +1,4 @@
-"""A user's constraints as one vector, equalities first, and their multipliers in the user's shapes."""
+"""The constraints as one vector, equalities first, and their multipliers in the user's shapes."""
 
 import dataclasses
 from collections.abc import Callable

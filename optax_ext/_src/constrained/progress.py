@@ -10,7 +10,7 @@ from optax_ext._src.constrained import conditions
 from optax_ext._src.constrained.conditions import Linearised
 from optax_ext._src.constrained.problem import Problem
 from optax_ext._src.core import convergence, trees
-from optax_ext._src.core.protocol import first_status
+from optax_ext._src.core.protocol import Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 
@@ -72,6 +72,18 @@ def exact(state: Any, params: PyTree) -> tuple[PyTree, Array]:
         close, params, state.iterate, state.progress.extent
     )
     return trees.select(same, state.iterate, params), same
+
+
+def stride(old: PyTree, new: PyTree) -> Array:
+    return trees.largest(lambda a, b: jnp.abs(a - b) / (jnp.abs(b) + 1), old, new)
+
+
+def finished(report: Report, tol: Array | None) -> Array:
+    """A run that has ended rests, until the problem, the point or the tolerance is another."""
+    ended = report.status != int(Status.RUNNING)
+    if tol is None:
+        return ended
+    return ended & ((report.status != int(Status.CONVERGED)) | (report.residual <= tol))
 
 
 def changed(problem: Problem, state: Any, at: Linearised, unit: Array) -> Array:

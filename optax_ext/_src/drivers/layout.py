@@ -41,7 +41,8 @@ class Layout:
         reporters, last = _reporters(state), _last(state)
         exact = self.iterate(state)
         partial = exact is not None and trees.shapes(exact) != trees.shapes(params)
-        if len(reporters) > 1 or partial or (reporters and _of_type(state, optax.MaskedState)):
+        masked = any(_reporters(own) for own in _of_type(state, optax.MaskedState))
+        if len(reporters) > 1 or partial or masked:
             raise ValueError(
                 "optimizer holds a method that judges its own progress, so that method must be the "
                 "only one and see all the parameters: take it out of optax.masked or partition."

@@ -25,7 +25,7 @@ _HIDDEN = (
     "condition: optax.chain and other wrappers hide it. Pass the method itself, or pass "
     "optimality_fn=, a function (params, *args) that is zero at the solution."
 )
-_PLAIN = Goal(lambda params, grad, *args: grad, lambda params, value, *args: value, stationary=True)
+PLAIN = Goal(lambda params, grad, *args: grad, lambda params, value, *args: value, stationary=True)
 
 
 class _Problem(NamedTuple):
@@ -79,7 +79,7 @@ def run(
     )
     if trees.size(params) == 0:
         raise ValueError(f"params must hold at least one number, got {params!r}.")
-    _check_args(args)
+    check_args(args)
     if history not in (False, True, "params"):
         raise ValueError(f'history must be False, True or "params", got {history!r}.')
     kept = (checks.size("max_steps", max_steps), history == "params") if history else None
@@ -92,7 +92,7 @@ def run(
     return _compiled(problem, params, tuple(args), tol, max_steps, state)
 
 
-def _check_args(args: Any) -> None:
+def check_args(args: Any) -> None:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, got {type(args).__name__}: write args=(value,).")
     for path, leaf in jax.tree.leaves_with_path(args):
@@ -113,7 +113,7 @@ def _compiled(
     state: PyTree,
 ) -> Solution:
     optimizer = checks.with_keywords(problem.optimizer)
-    objective = None if problem.fun is None else _objective(problem.fun, problem.has_aux)
+    objective = None if problem.fun is None else scalar_objective(problem.fun, problem.has_aux)
     fresh = initial_state(problem.optimizer, params, args)
     layout = Layout(fresh, params)
     if objective is None and (not layout.reports or layout.landing(fresh) is not None):
@@ -166,7 +166,7 @@ def _compiled(
     return solution._replace(params=params, value=value, aux=aux, status=status, state=state)
 
 
-def _objective(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Array]:
+def scalar_objective(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Array]:
     @jax.jit  # So that `fun` is traced once, however many places call it.
     def objective(params: PyTree, *args: Any) -> Array:
         value = fun(params, *args)
@@ -194,7 +194,7 @@ def _goal(problem: _Problem, layout: Layout) -> tuple[Goal, bool]:
     goal = getattr(problem.optimizer, "goal", None)
     known = goal is not None or not (layout.reports or layout.penalised)
     if goal is None:
-        goal = _PLAIN if known else Goal(_PLAIN.optimality, None)
+        goal = PLAIN if known else Goal(PLAIN.optimality, None)
     if (given := problem.optimality_fn) is None:
         return goal, known
 

@@ -1,0 +1,224 @@
+"""The method of multipliers: each update minimises the augmented Lagrangian, then moves `y`.
+
+The inner optimizer starts anew each time, since what it had learnt was of another function. Where
+the violation does not yield to the penalty, the next subproblems minimise the violation alone.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_ext._src.constrained import conditions, progress, restoration
+from optax_ext._src.constrained.conditions import Accuracy, Linearised, Units
+from optax_ext._src.constrained.penalty import Penalty
+from optax_ext._src.constrained.problem import Multipliers, Problem
+from optax_ext._src.constrained.progress import Progress
+from optax_ext._src.core import checks, convergence, protocol, trees
+from optax_ext._src.core.linalg import flat
+from optax_ext._src.core.protocol import Report, first_status
+from optax_ext._src.core.solution import Solution
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree
+from optax_ext._src.drivers.layout import Layout
+from optax_ext._src.drivers.loop import Loop
+from optax_ext._src.drivers.solve import PLAIN
+
+_FIRST_WEIGHT, _GROWTH = 10.0, 10.0
+_WANTED_FALL = 0.25  # Of the gaps in one update. A constraint that falls less gets more weight.
+_INNER_FALL = 1e-3  # Of the gradient in one subproblem.
+_INNER_STEPS = 1000
+_PATIENCE = 4  # Rises of the weights that gain nothing, before feasibility is sought alone.
+
+
+class Outer(NamedTuple):
+    units: Units
+    penalty: Penalty
+    gap: Array  # The largest after the last subproblem, in `units`.
+    futile: Array  # Updates in a row in which it did not halve.
+    restorations: Array
+
+
+class SubproblemsState(NamedTuple):
+    report: Report
+    iterate: PyTree
+    grad: PyTree
+    multipliers: Multipliers
+    violation: Array  # The largest, at `iterate`.
+    outer: Outer
+    progress: Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class Subproblems:
+    problem: Problem
+    inner: optax.GradientTransformation
+    bounds_penalised: bool  # Where `inner` does not keep to them, they follow the constraints.
+
+    @property
+    def is_ineq(self) -> np.ndarray:
+        more = trees.size(self.problem.box) if self.bounds_penalised else 0
+        return np.append(self.problem.is_ineq, np.ones(more, bool))
+
+    def _with_bounds(self, rows: Array, lower: PyTree, upper: PyTree) -> Array:
+        return jnp.concatenate([rows, flat(lower), flat(upper)]) if self.bounds_penalised else rows
+
+    def _values(self, x: PyTree) -> Array:
+        lower, upper = self.problem.box
+        own = self.problem.values(x)
+        return self._with_bounds(own, trees.minus(lower, x), trees.minus(x, upper))
+
+    def init(self, params: PyTree) -> SubproblemsState:
+        def full(value: float, *shape: int) -> Array:
+            return jnp.full(shape, value, self.problem.dtype)
+
+        count = len(self.is_ineq)
+        units, penalty = Units(full(1), full(1, count)), Penalty(full(0, count), full(1, count))
+        return SubproblemsState(
+            protocol.unstarted(params),
+            jax.tree.map(jnp.copy, params),
+            trees.zeros_like(params),
+            self.problem.no_multipliers(params),
+            full(jnp.inf),
+            Outer(units, penalty, full(jnp.inf), *(jnp.zeros((), jnp.int32) for _ in range(2))),
+            Progress.unstarted(params),
+        )
+
+    def advanced(
+        self,
+        fun: Callable[[PyTree], Array],
+        weight: Any,
+        state: SubproblemsState,
+        params: PyTree,
+        tol: Array | None,
+    ) -> SubproblemsState:
+        problem = self.problem
+        precision = problem.precision(jax.eval_shape(fun, params).dtype)
+
+        def linearised(x: PyTree) -> Linearised:
+            return conditions.linearised(problem, x, *jax.value_and_grad(fun)(x))
+
+        params, same = progress.exact(state, params)
+        at = linearised(problem.box.clip(params))
+        fresh = ~same | progress.changed(problem, state, at, state.outer.units.value)
+        before, watch = trees.when(
+            fresh,
+            lambda _: (self._begun(fun, weight, state, at), Progress.begun(at.params)),
+            (state.outer, state.progress),
+        )
+        x, outer, stuck, failure = self._step(fun, at.params, before, precision)
+        stride = progress.stride(at.params, x)
+        at, watch = linearised(x), watch.extended(x)
+
+        rows = outer.penalty.duals[: len(problem.is_ineq)]
+        accuracy = Accuracy.of(precision, stuck | (watch.idle >= 2), problem.dtype)
+        sizes = accuracy.sizes(x, watch.extent)
+        scales = conditions.probed(problem, jax.grad(fun), at, rows, sizes)
+        verdict = conditions.judged(problem, at, rows, scales, accuracy, tol)
+        solved = verdict.excess <= 1 if tol is None else verdict.errors.residual <= tol
+        duals = verdict.duals._replace(rows=jnp.where(solved, verdict.duals.rows, rows))
+        errors = conditions.errors(problem, at, duals)
+
+        noise = convergence.value_noise(at.value, float(precision.eps))
+        advancing = (jnp.abs(at.value - state.report.value) > noise) & (stride > accuracy.relative)
+        watch = watch.after(errors.residual, advancing | (outer.futile > 0))
+        divergence = watch.divergence(problem, at, scales.spans, outer.units.value)
+        status = first_status(
+            (problem.invalid | jnp.isnan(weight), Status.INVALID_INPUT),
+            (divergence != int(Status.RUNNING), divergence),
+            (~jnp.isfinite(at.value + errors.residual), Status.NONFINITE),
+            (solved, Status.CONVERGED),
+            (failure != int(Status.RUNNING), failure),
+            (watch.idle >= 8, Status.STALLED),
+        )
+        report, multipliers = Report(at.value, errors.residual, status), problem.shaped(*duals)
+        new = SubproblemsState(report, x, at.grad, multipliers, errors.feasibility, outer, watch)
+        return trees.select(~fresh & progress.finished(state.report, tol), state, new)
+
+    def _begun(
+        self, fun: Callable[[PyTree], Array], weight: Any, state: SubproblemsState, at: Linearised
+    ) -> Outer:
+        units = Units.probed(self.problem, jax.grad(fun), at)
+        sizes = jax.tree.map(lambda x: (jnp.abs(x) + 1) / 10, at.params)
+        units = units._replace(rows=self._with_bounds(units.rows, sizes, sizes))
+        # The multipliers of a solved problem are a good guess for one like it.
+        sound = state.report.status <= int(Status.CONVERGED)
+        duals = jnp.where(sound, state.outer.penalty.duals, 0)
+        first = _FIRST_WEIGHT * jnp.asarray(weight, duals.dtype)
+        penalty = Penalty(duals, first * (units.value / units.rows) / units.rows)
+        return Outer(units, penalty, jnp.full_like(first, jnp.inf), jnp.int32(0), jnp.int32(0))
+
+    def _step(
+        self, fun: Callable[[PyTree], Array], x: PyTree, outer: Outer, precision: Any
+    ) -> tuple[PyTree, Outer, Array, Array]:
+        """Also whether the inner optimizer got stuck, and a `Status` if the run must end."""
+        box, is_ineq, units, eps = self.problem.box, self.is_ineq, outer.units, float(precision.eps)
+        restoring, shakes = outer.futile >= _PATIENCE, outer.futile - _PATIENCE
+        plain = Penalty(jnp.zeros_like(units.rows), units.value / units.rows / units.rows)
+        penalty = trees.select(restoring, plain, outer.penalty)
+
+        @jax.jit
+        def merit(x: PyTree) -> Array:
+            value = fun(x).astype(units.value.dtype)
+            return jnp.where(restoring, 0 * value, value) + penalty.value(self._values(x), is_ineq)
+
+        start = trees.select(shakes > 0, restoration.shaken(x, box, shakes, 0.1), x)
+        fall = jnp.where(restoring, 0, jnp.asarray(_INNER_FALL, units.value.dtype))
+        found = self._minimised(merit, start, fall)
+        old, new = self._values(x), self._values(found.params)
+        was, now = (plain.value(values, is_ineq) for values in (old, new))
+
+        gaps = jnp.abs(outer.penalty.gaps(new, is_ineq)) / units.rows
+        gap, size = gaps.max(), trees.max_norm(found.params) / (trees.max_norm(x) + 1) + 1
+        # With too little weight, the objective can outgrow the penalty far from the constraints.
+        escaped = ~(now <= 100 * jnp.maximum(was, units.value * (1 + eps * size * size)))
+        blur = 1e2 * eps
+        finished = found.status != int(Status.MAX_STEPS)
+        slow = (gaps > jnp.maximum(_WANTED_FALL * outer.gap, blur)) & finished
+        weights = jnp.where(slow | escaped, _GROWTH, 1).astype(gap.dtype) * outer.penalty.weights
+        duals = jnp.where(escaped, outer.penalty.duals, outer.penalty.slopes(new, is_ineq))
+        futile = (gap > outer.gap / 2) & (now > eps * 1e2 * units.value) & finished
+        stepped = outer._replace(
+            penalty=Penalty(duals, weights),
+            gap=jnp.where(escaped, outer.gap, gap),
+            futile=jnp.where(escaped, outer.futile, jnp.where(futile, outer.futile + 1, 0)),
+        )
+
+        reached, lower = now <= was / 100, now < was
+        afresh = outer._replace(
+            penalty=outer.penalty._replace(duals=plain.duals),
+            gap=jnp.full_like(gap, jnp.inf),
+            futile=jnp.int32(0),
+            restorations=outer.restorations + 1,
+        )
+        # Only a gain that leaves the same valley starts the count of shakes again.
+        tries = jnp.where(now < 0.9 * was, _PATIENCE + 1, outer.futile + 1)
+        restored = trees.select(reached, afresh, outer._replace(futile=tries))
+        x = trees.select(jnp.where(restoring, lower, ~escaped), box.clip(found.params), x)
+
+        def promise(x: Array, grad: Array, low: Array, high: Array) -> Array:
+            room = jnp.where(grad > 0, x - low, high - x)
+            return jnp.abs(grad) * jnp.minimum(room, jnp.abs(x) + 1)
+
+        spent = restoring & ~reached & (tries > _PATIENCE + restoration.SHAKES)
+        level = trees.total(promise, x, jax.grad(merit)(x), *box) <= 1e-2 * jnp.fmin(was, now)
+        failure = first_status(
+            (spent & level, Status.INFEASIBLE),
+            (spent | (outer.restorations > 5) | ~jnp.isfinite(weights.sum()), Status.STALLED),
+        )
+        stuck = finished & (found.status != int(Status.CONVERGED))
+        return x, trees.select(restoring, restored, stepped), stuck, failure
+
+    def _minimised(self, merit: Callable[[PyTree], Array], x: PyTree, fall: Array) -> Solution:
+        def pressing(x: Array, grad: Array, lower: Array, upper: Array) -> Array:
+            return jnp.where(x == jnp.where(grad > 0, lower, upper), 0, jnp.abs(grad))
+
+        tol = fall * trees.largest(pressing, x, jax.grad(merit)(x), *self.problem.box)
+        state, goal = self.inner.init(x), getattr(self.inner, "goal", None) or PLAIN
+        loop = Loop(checks.with_keywords(self.inner), merit, (), goal, Layout(state, x), tol)
+        return loop.run(x, state, _INNER_STEPS, None)
