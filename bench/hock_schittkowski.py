@@ -1,13 +1,14 @@
 """100 of Hock and Schittkowski's constrained problems (1981), from sif2jax.
 
-`hock_schittkowski_best.csv` has sif2jax's optimal values, except for HS5 and 34, which are analytic,
-and HS88, 89, 105, 106 and 112, where it is the lowest that a solver found at a feasible point.
+`hock_schittkowski_best.csv` has sif2jax's optimal values, except for HS5 and 34, which are
+analytic, and HS88, 89, 105, 106 and 112, where it is the lowest feasible value a solver found.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import cutest
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -38,6 +39,26 @@ class Problem(NamedTuple):
         return float(np.max(np.concatenate(parts), initial=0))
 
 
+def _hs25(original, start):
+    shares = np.arange(1, 100) / 100
+    places = 25 + (-50 * np.log(shares)) ** (2 / 3)
+    return lambda x: jnp.sum((jnp.exp(-((places - x[1]) ** x[2]) / x[0]) - shares) ** 2)
+
+
+def _hs105(original, start):
+    sample = max(jax.make_jaxpr(original)(start).consts, key=np.size)
+
+    def fun(x):
+        weights = jnp.append(x[:2], 1 - x[:2].sum())
+        return -jnp.log(jax.scipy.stats.norm.pdf(sample[:, None], x[2:5], x[5:]) @ weights).sum()
+
+    return fun
+
+
+# sif2jax unrolls these two sums, so that a gradient alone takes up to a minute to compile.
+_VECTORISED = {"HS25": _hs25, "HS105": _hs105}
+
+
 def load(name):
     source = next(found for group in _GROUPS if (found := cutest.find(name, group)))
     start = np.asarray(source.y0, float)
@@ -57,4 +78,9 @@ def load(name):
     functions = (None if kind is None else own for own, kind in zip((eq, ineq), kinds, strict=True))
     box = getattr(source, "bounds", None) or (-np.inf, np.inf)
     bounds = (np.full(len(start), np.asarray(bound, float)) for bound in box)
-    return Problem(lambda x: source.objective(x, source.args), start, *functions, *bounds)
+    problem = Problem(lambda x: source.objective(x, source.args), start, *functions, *bounds)
+    if name not in _VECTORISED:
+        return problem
+    fun, x = _VECTORISED[name](problem.fun, start), jnp.asarray(0.9 * start)
+    np.testing.assert_allclose(fun(x), problem.fun(x), rtol=1e-5)
+    return problem._replace(fun=fun)

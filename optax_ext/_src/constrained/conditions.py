@@ -169,20 +169,35 @@ class Units(NamedTuple):
 class Verdict(NamedTuple):
     duals: Duals  # Exactly 0 where inactive.
     errors: Errors
-    excess: Array  # The largest error, as a multiple of what is allowed.
+    solved: Array
     feasible: Array
 
 
 def judged(
-    problem: Problem, at: Linearised, rows: Array, scales: Scales, accuracy: Accuracy, tol: Any
+    problem: Problem,
+    at: Linearised,
+    rows: Array,
+    scales: Scales,
+    unit: Array,
+    accuracy: Accuracy,
+    tol: Any,
 ) -> Verdict:
-    """Drops the multipliers of slack constraints, so that only the other conditions can fail."""
-    rows = jnp.where(problem.is_ineq & (-at.values > accuracy.reach(scales.spans, tol)), 0, rows)
+    """Drops the multipliers of slack constraints, so that only the other conditions can fail.
+
+    `unit` is the objective's.
+    """
+    slack = problem.is_ineq & (-at.values > accuracy.reach(scales.spans, tol))
+    rows = jnp.where(slack | (trees.max_norm(at.grad) == 0), 0, rows)
     slope = at.slope(rows)
     duals = with_bounds(problem, at.params, rows, slope, scales, accuracy, tol)
     missed = share(jnp.abs(problem.excess(at.values)), accuracy.allowed(scales.spans)).max()
     excess = jnp.maximum(missed, unbalanced(at.params, slope, duals, scales, accuracy))
-    return Verdict(duals, errors(problem, at, duals, slope), excess, missed <= 1)
+    found = errors(problem, at, duals, slope)
+    # Beside its bound, log(x) would pass for having a minimum, but for its product of 1.
+    work = jnp.abs(at.value) + trees.total(lambda g, x: jnp.abs(g * x), at.grad, at.params)
+    products = jnp.sqrt(accuracy.relative) * unit + 10 * accuracy.relative * work
+    solved = (excess <= 1) & (found.complementarity <= products)
+    return Verdict(duals, found, solved if tol is None else found.residual <= tol, missed <= 1)
 
 
 def with_bounds(

@@ -125,9 +125,9 @@ class DualAscent:
             scales = unknown
             if fun is not None:
                 scales = conditions.probed(problem, jax.grad(fun), at, rows, unknown.sizes)
-            verdict = conditions.judged(problem, at, rows, scales, accuracy, tol)
-            solved = verdict.excess <= 1 if tol is None else verdict.errors.residual <= tol
-            return trees.select(solved, (solved, verdict.duals, verdict.errors), given)
+            unit = trees.largest(jnp.multiply, scales.terms, scales.sizes)
+            found = conditions.judged(problem, at, rows, scales, unit, accuracy, tol)
+            return trees.select(found.solved, (found.solved, found.duals, found.errors), given)
 
         # The test takes several gradients, so it waits until the steps are short.
         due &= progress.stride(x, new) <= accuracy.relative

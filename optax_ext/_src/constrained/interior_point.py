@@ -146,7 +146,7 @@ def _advanced(
 
     given = flat(params), state.path, state.progress, jnp.array(False)
     x, before, watch, resting = trees.when(ended | ~same, resume, given)
-    moved = path.step(barrier, x, before)
+    moved = path.step(barrier, x, before, watch.beyond(x))
     at, watch = linearised(moved.x), watch.extended(unflat(x, params))
     rows, sides = moved.path.unscaled()
     estimates = Duals(rows, *(unflat(side, params) for side in sides))
@@ -158,17 +158,17 @@ def _advanced(
     terms = jnp.abs(flat(at.grad)) + times(moved.slopes.T, jnp.abs(rows))
     terms += times(moved.bends, sizes)
     scales = Scales(unflat(sizes, params), unflat(terms, params), times(moved.slopes, sizes))
-    verdict = conditions.judged(problem, at, rows, scales, accuracy, tol)
+    verdict = conditions.judged(problem, at, rows, scales, before.units.value, accuracy, tol)
     stride, residual = jnp.max(jnp.abs(moved.x - x) / sizes), verdict.errors.residual
     if tol is None:
         # The scales are those of the last point, so they hold only after a short step.
-        solved = (verdict.excess <= 1) & ((stride <= 0.1) | (residual == 0))
-        # Beside its bound, log(x) would pass for having a minimum.
+        solved = verdict.solved & ((stride <= 0.1) | (residual == 0))
+        # While the barrier weighs much, its curvature can hide a saddle.
         unit = jnp.abs(at.value) + before.units.value
         solved &= estimated.complementarity <= jnp.sqrt(accuracy.relative) * unit
         cleaned = solved
     else:
-        solved = residual <= tol
+        solved = verdict.solved
         cleaned = solved | (estimated.residual <= tol)
     duals, residual = trees.select(
         cleaned, (verdict.duals, residual), (estimates, estimated.residual)

@@ -78,7 +78,7 @@ def _at(now: Iterate, path: Path) -> Path:
     return path._replace(slacks=now.slacks, duals=now.duals, bound_duals=now.bound_duals)
 
 
-def step(barrier: Barrier, x: Array, path: Path) -> Moved:
+def step(barrier: Barrier, x: Array, path: Path, lost: Array) -> Moved:
     units, own = path.units, barrier.evaluate
 
     def evaluate(x: Array) -> tuple[Array, Array]:
@@ -127,7 +127,7 @@ def step(barrier: Barrier, x: Array, path: Path) -> Moved:
     excess = jnp.where(barrier.is_ineq, at.values, jnp.abs(at.values))
     infeasible = jnp.any(excess > eps**0.6 * (times(slopes, sizes) + 1e-3))
     failed = (found.length == 0) & ~escaped
-    jammed = infeasible & (failed | (short >= _MOST_SHORT))
+    jammed = infeasible & (failed | lost | (short >= _MOST_SHORT))
     # Where it is feasible, the filter may be all that blocks the step.
     path = path._replace(filter=trees.select(failed, cleared, path.filter))
     failure = first_status((failed & (short >= 3), Status.LINESEARCH_FAILED))

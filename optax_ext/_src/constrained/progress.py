@@ -28,13 +28,17 @@ class Progress(NamedTuple):
 
     @classmethod
     def begun(cls, params: PyTree) -> "Progress":
-        far = min(1e20, float(trees.precision(params).max) ** 0.35)
+        far = min(1e17, float(trees.precision(params).max) ** 0.35)
         start = cls.unstarted(params)._replace(horizon=far * (trees.max_norm(params) + 1))
         return start.extended(params)
 
     @property
     def started(self) -> Array:
         return self.horizon != 0
+
+    def beyond(self, params: PyTree) -> Array:
+        """From there a run seeks feasibility alone, to tell unbounded from infeasible."""
+        return trees.max_norm(params) > self.horizon
 
     def extended(self, params: PyTree) -> "Progress":
         return self._replace(extent=jax.tree.map(convergence.extended, self.extent, params))
@@ -49,15 +53,15 @@ class Progress(NamedTuple):
     def divergence(self, problem: Problem, at: Linearised, spans: Array, unit: Array) -> Array:
         """The status of a run that has left for infinity, or else `RUNNING`."""
         precision = problem.precision()
-        far = trees.max_norm(at.params) > self.horizon
         # A value that only tends to its infimum, as 1/x does, is not unbounded.
         falling = (at.value < 0) & (-trees.dot(at.grad, at.params) > 1e-3 * unit)
         deep = at.value < -(float(precision.max) ** 0.5) * unit
         feasible = jnp.all(
             jnp.abs(problem.excess(at.values)) <= float(precision.eps) ** 0.5 * spans
         )
+        far = feasible & self.beyond(at.params)
         return first_status(
-            (feasible & (deep | (far & falling)), Status.UNBOUNDED), (far, Status.STALLED)
+            ((feasible & deep) | (far & falling), Status.UNBOUNDED), (far, Status.STALLED)
         )
 
 

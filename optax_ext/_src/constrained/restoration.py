@@ -31,6 +31,7 @@ class _Run(NamedTuple):
     least: Array
     minimal: Array
     damping: Array
+    refused: Array  # Whether the last step was.
     shakes: Array
     turns: Array
 
@@ -59,6 +60,7 @@ def restored(excess: Callable[[Array], Array], box: Box, x: Array, eps: float) -
         x, sizes = now.x, jnp.abs(now.x) + 1
         hessian, (value, grad) = jax.jacfwd(slopes, has_aux=True)(x)
         grad, room = jnp.where(free, grad, 0), jnp.abs(box.ahead(-grad) - x)
+        bend = jnp.sum(jnp.where(free, jnp.abs(jnp.diag(hessian)) * x * x, 0))
         # The bound ahead acts as a curvature that stops the step there (Coleman and Li, 1996).
         diagonal = jnp.abs(grad) / jnp.maximum(room, eps**2 * sizes)
         diagonal += now.damping * (jnp.abs(grad * sizes).max() + eps * value) / sizes**2
@@ -70,11 +72,14 @@ def restored(excess: Callable[[Array], Array], box: Box, x: Array, eps: float) -
         better = definite & (fall > 0)
         x, value = trees.select(better, (x + step, value - fall), (x, value))
 
-        spent = definite & (-times(grad, step) <= 10 * eps * value) & (fall <= 10 * eps * value)
-        spent |= ~(now.damping < 1 / eps**2)
+        # A gain too faint to see may be the damping's doing, unless less of it has just failed.
+        noise = 10 * eps * (value + jnp.sqrt(value * bend))
+        faint = definite & (-times(grad, step) <= noise) & (jnp.abs(fall) <= noise)
+        spent = (faint & (now.refused | (now.damping < eps**2))) | ~(now.damping < 1 / eps**2)
         # At a kink or the edge of the domain, the slope still promises a gain.
-        level = jnp.sum(jnp.abs(grad) * jnp.minimum(room, sizes)) <= 1e-2 * value
-        level |= now.damping <= 1
+        promise = jnp.sum(jnp.abs(grad) * jnp.minimum(room, sizes))
+        level = (promise <= 1e-2 * value + 10 * eps * bend) | (now.damping <= 1)
+        damping = jnp.where(better, now.damping / 5, now.damping * 10)
         lower = value < now.least * (1 - eps**0.5)
         best, least = trees.select(value < now.least, (x, value), (now.best, now.least))
         return _Run(
@@ -82,7 +87,8 @@ def restored(excess: Callable[[Array], Array], box: Box, x: Array, eps: float) -
             best,
             least,
             jnp.where(spent & (value <= least * (1 + eps**0.5)), level, now.minimal & ~lower),
-            jnp.where(spent, 1, jnp.where(better, now.damping / 5, now.damping * 10)),
+            jnp.where(spent, 1, jnp.where(faint, now.damping / 1e3, damping)),
+            ~better & ~faint,
             now.shakes + spent.astype(jnp.int32),
             now.turns + 1,
         )
@@ -90,7 +96,8 @@ def restored(excess: Callable[[Array], Array], box: Box, x: Array, eps: float) -
     def going(now: _Run) -> Array:
         return (now.least > _GOAL * first) & (now.shakes <= SHAKES) & (now.turns < _MOST_TURNS)
 
-    start = _Run(x, x, first, jnp.array(False), jnp.ones_like(first), jnp.int32(0), jnp.int32(0))
+    no, zero = jnp.array(False), jnp.int32(0)
+    start = _Run(x, x, first, no, jnp.ones_like(first), no, zero, zero)
     end = lax.while_loop(going, turn, start)
     reached = end.least <= _GOAL * first
     return Restored(end.best, reached, end.minimal & ~reached)

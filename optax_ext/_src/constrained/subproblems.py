@@ -5,6 +5,7 @@ the violation does not yield to the penalty, the next subproblems minimise the v
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ _PATIENCE = 4  # Rises of the weights that gain nothing, before feasibility is s
 class Outer(NamedTuple):
     units: Units
     penalty: Penalty
-    gap: Array  # The largest after the last subproblem, in `units`.
+    gap: Array  # The largest after the last subproblem, in `units`. Negative if those are out of date.
     futile: Array  # Updates in a row in which it did not halve.
     restorations: Array
 
@@ -106,12 +107,10 @@ class Subproblems:
         params, same = progress.exact(state, params)
         at = linearised(problem.box.clip(params))
         fresh = ~same | progress.changed(problem, state, at, state.outer.units.value)
-        before, watch = trees.when(
-            fresh,
-            lambda _: (self._begun(fun, weight, state, at), Progress.begun(at.params)),
-            (state.outer, state.progress),
-        )
-        x, outer, stuck, failure = self._step(fun, at.params, before, precision)
+        watch = trees.select(fresh, Progress.begun(at.params), state.progress)
+        begun = functools.partial(self._begun, fun, weight, at, fresh, state.report.status)
+        before = trees.when(fresh | (state.outer.gap < 0), begun, state.outer)
+        x, outer, stuck, failure = self._step(fun, at.params, before, watch, precision)
         stride = progress.stride(at.params, x)
         at, watch = linearised(x), watch.extended(x)
 
@@ -119,10 +118,13 @@ class Subproblems:
         accuracy = Accuracy.of(precision, stuck | (watch.idle >= 2), problem.dtype)
         sizes = accuracy.sizes(x, watch.extent)
         scales = conditions.probed(problem, jax.grad(fun), at, rows, sizes)
-        verdict = conditions.judged(problem, at, rows, scales, accuracy, tol)
-        solved = verdict.excess <= 1 if tol is None else verdict.errors.residual <= tol
+        verdict = conditions.judged(problem, at, rows, scales, outer.units.value, accuracy, tol)
+        solved = verdict.solved
         duals = verdict.duals._replace(rows=jnp.where(solved, verdict.duals.rows, rows))
         errors = conditions.errors(problem, at, duals)
+
+        outgrown = jnp.any(scales.spans > 300 * outer.units.rows[: len(rows)]) & (outer.futile == 0)
+        outer = outer._replace(gap=jnp.where(outgrown, -1, outer.gap))
 
         noise = convergence.value_noise(at.value, float(precision.eps))
         advancing = (jnp.abs(at.value - state.report.value) > noise) & (stride > accuracy.relative)
@@ -141,24 +143,37 @@ class Subproblems:
         return trees.select(~fresh & progress.finished(state.report, tol), state, new)
 
     def _begun(
-        self, fun: Callable[[PyTree], Array], weight: Any, state: SubproblemsState, at: Linearised
+        self,
+        fun: Callable[[PyTree], Array],
+        weight: Any,
+        at: Linearised,
+        fresh: Array,
+        status: Array,
+        last: Outer,
     ) -> Outer:
         units = Units.probed(self.problem, jax.grad(fun), at)
         sizes = jax.tree.map(lambda x: (jnp.abs(x) + 1) / 10, at.params)
         units = units._replace(rows=self._with_bounds(units.rows, sizes, sizes))
         # The multipliers of a solved problem are a good guess for one like it.
-        sound = state.report.status <= int(Status.CONVERGED)
-        duals = jnp.where(sound, state.outer.penalty.duals, 0)
+        duals = jnp.where(fresh & (status > int(Status.CONVERGED)), 0, last.penalty.duals)
+        restorations = jnp.where(fresh, 0, last.restorations)
         first = _FIRST_WEIGHT * jnp.asarray(weight, duals.dtype)
+        first *= 100 ** restorations.astype(duals.dtype)
         penalty = Penalty(duals, first * (units.value / units.rows) / units.rows)
-        return Outer(units, penalty, jnp.full_like(first, jnp.inf), jnp.int32(0), jnp.int32(0))
+        return Outer(units, penalty, jnp.full_like(first, jnp.inf), jnp.int32(0), restorations)
 
     def _step(
-        self, fun: Callable[[PyTree], Array], x: PyTree, outer: Outer, precision: Any
+        self,
+        fun: Callable[[PyTree], Array],
+        x: PyTree,
+        outer: Outer,
+        watch: Progress,
+        precision: Any,
     ) -> tuple[PyTree, Outer, Array, Array]:
         """Also whether the inner optimizer got stuck, and a `Status` if the run must end."""
         box, is_ineq, units, eps = self.problem.box, self.is_ineq, outer.units, float(precision.eps)
-        restoring, shakes = outer.futile >= _PATIENCE, outer.futile - _PATIENCE
+        futile = jnp.maximum(outer.futile, jnp.where(watch.beyond(x), _PATIENCE, 0))
+        restoring, shakes = futile >= _PATIENCE, futile - _PATIENCE
         plain = Penalty(jnp.zeros_like(units.rows), units.value / units.rows / units.rows)
         penalty = trees.select(restoring, plain, outer.penalty)
 
@@ -170,11 +185,14 @@ class Subproblems:
         start = trees.select(shakes > 0, restoration.shaken(x, box, shakes, 0.1), x)
         fall = jnp.where(restoring, 0, jnp.asarray(_INNER_FALL, units.value.dtype))
         found = self._minimised(merit, start, fall)
-        old, new = self._values(x), self._values(found.params)
+        move = trees.minus(found.params, x)
+        share = 10 * watch.horizon / trees.max_norm(move)  # Much farther, all would overflow.
+        end = trees.select(share < 1, trees.plus(x, share, move), found.params)
+        old, new = self._values(x), self._values(end)
         was, now = (plain.value(values, is_ineq) for values in (old, new))
 
         gaps = jnp.abs(outer.penalty.gaps(new, is_ineq)) / units.rows
-        gap, size = gaps.max(), trees.max_norm(found.params) / (trees.max_norm(x) + 1) + 1
+        gap, size = gaps.max(), trees.max_norm(end) / (trees.max_norm(x) + 1) + 1
         # With too little weight, the objective can outgrow the penalty far from the constraints.
         escaped = ~(now <= 100 * jnp.maximum(was, units.value * (1 + eps * size * size)))
         blur = 1e2 * eps
@@ -182,31 +200,32 @@ class Subproblems:
         slow = (gaps > jnp.maximum(_WANTED_FALL * outer.gap, blur)) & finished
         weights = jnp.where(slow | escaped, _GROWTH, 1).astype(gap.dtype) * outer.penalty.weights
         duals = jnp.where(escaped, outer.penalty.duals, outer.penalty.slopes(new, is_ineq))
-        futile = (gap > outer.gap / 2) & (now > eps * 1e2 * units.value) & finished
+        vain = (gap > outer.gap / 2) & (now > eps * 1e2 * units.value) & finished
         stepped = outer._replace(
             penalty=Penalty(duals, weights),
             gap=jnp.where(escaped, outer.gap, gap),
-            futile=jnp.where(escaped, outer.futile, jnp.where(futile, outer.futile + 1, 0)),
+            futile=jnp.where(escaped, futile, jnp.where(vain, futile + 1, 0)),
         )
 
         reached, lower = now <= was / 100, now < was
-        afresh = outer._replace(
-            penalty=outer.penalty._replace(duals=plain.duals),
-            gap=jnp.full_like(gap, jnp.inf),
-            futile=jnp.int32(0),
-            restorations=outer.restorations + 1,
-        )
+        afresh = Outer(units, plain, jnp.full_like(gap, -1), jnp.int32(0), outer.restorations + 1)
         # Only a gain that leaves the same valley starts the count of shakes again.
-        tries = jnp.where(now < 0.9 * was, _PATIENCE + 1, outer.futile + 1)
+        tries = jnp.where(now < 0.9 * was, _PATIENCE + 1, futile + 1)
         restored = trees.select(reached, afresh, outer._replace(futile=tries))
-        x = trees.select(jnp.where(restoring, lower, ~escaped), box.clip(found.params), x)
+        x = trees.select(jnp.where(restoring, lower, ~escaped), box.clip(end), x)
 
         def promise(x: Array, grad: Array, low: Array, high: Array) -> Array:
             room = jnp.where(grad > 0, x - low, high - x)
             return jnp.abs(grad) * jnp.minimum(room, jnp.abs(x) + 1)
 
         spent = restoring & ~reached & (tries > _PATIENCE + restoration.SHAKES)
-        level = trees.total(promise, x, jax.grad(merit)(x), *box) <= 1e-2 * jnp.fmin(was, now)
+        rounding = (
+            1e2 * eps * units.value * jnp.sum(plain.gaps(old, is_ineq) != 0).astype(gap.dtype)
+        )
+        level = (
+            trees.total(promise, x, jax.grad(merit)(x), *box)
+            <= 1e-2 * jnp.fmin(was, now) + rounding
+        )
         failure = first_status(
             (spent & level, Status.INFEASIBLE),
             (spent | (outer.restorations > 5) | ~jnp.isfinite(weights.sum()), Status.STALLED),

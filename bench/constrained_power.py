@@ -1,0 +1,111 @@
+"""How many Hock-Schittkowski problems each method solves, and its false successes.
+
+python bench/constrained_power.py [--float32] [--moved N] [METHOD ...]
+
+A problem is solved at a violation of at most 1e-6 and a value within 1e-5 of the best, relative to
+max(1, |best|); in float32, 1e-4 and 1e-3. A success is infeasible if its violation is over ten times
+that. It is false if IPOPT and SLSQP, kept within 1% of it in float64, find a feasible value lower by
+ten times that. Our methods and IPOPT have their default settings, and all stop at 1,000 steps.
+"""
+
+import argparse
+import functools
+
+import constrained_peers as peers
+import cutest
+import hock_schittkowski
+import jax
+import numpy as np
+from hock_schittkowski import BEST
+from solving_power import workers
+from timing import print_setup
+
+import optax_ext as ox
+
+OURS = ["interior_point", "augmented_lagrangian"]
+PEERS = {"IPOPT": peers.ipopt, "SLSQP": peers.slsqp, "trust-constr": peers.trust_constr}
+
+
+def compiled_solver(method, problem):
+    optimizer = getattr(ox, method)(**problem.constraints)
+
+    def run(start):
+        found = ox.minimize(problem.fun, start, optimizer)
+        params = np.asarray(found.params, float)
+        return peers.Outcome(params, bool(found.success), int(found.num_steps))
+
+    return run
+
+
+def solve(methods, num_moved, name):
+    problem, outcomes = hock_schittkowski.load(name), {}
+    for method in methods:
+        run = compiled_solver(method, problem) if method in OURS else PEERS[method](problem)
+        outcomes[method] = [
+            run(x) for x in [problem.start, *cutest.moved(problem.start, num_moved)]
+        ]
+    jax.clear_caches()
+    return name, outcomes
+
+
+def judge(float32, name, outcomes):
+    problem = hock_schittkowski.load(name)
+    fun, (most, gap) = jax.jit(problem.fun), (1e-4, 1e-3) if float32 else (1e-6, 1e-5)
+
+    def improvable(x):
+        reach = (np.abs(x) + 1) / 100
+        box = {
+            "lower": np.fmax(problem.lower, x - reach),
+            "upper": np.fmin(problem.upper, x + reach),
+        }
+        ends = (peer(problem._replace(**box))(x).params for peer in (peers.slsqp, peers.ipopt))
+        goal = fun(x) - 10 * gap * max(1, abs(fun(x)))
+        return any(problem.violation(end) <= 1e-6 and fun(end) < goal for end in ends)
+
+    def verdict(outcome):
+        x, violation = outcome.params, problem.violation(outcome.params)
+        solved = violation <= most and fun(x) <= BEST[name] + gap * max(1, abs(BEST[name]))
+        infeasible = outcome.success and not violation <= 10 * most
+        false = outcome.success and not (solved or infeasible) and improvable(x)
+        return solved, outcome.success, infeasible, false, outcome.steps
+
+    return {method: [verdict(outcome) for outcome in own] for method, own in outcomes.items()}
+
+
+def report(method, results):
+    solved, claimed, infeasible, false, steps = np.moveaxis(np.array(results, int), 2, 0)
+    cells = [solved[:, 0].sum(), f"{solved[:, 1:].sum(0).mean():.1f}", np.median(steps[:, 0])]
+    cells += [claimed[:, 0].sum()]
+    cells += [f"{kind[:, 0].sum()} + {kind[:, 1:].sum()}" for kind in (infeasible, false)]
+    print(f"{method:22}" + "".join(f"{cell:>12}" for cell in cells))
+    names = np.array(list(BEST))
+    return {
+        "Missed by": names[solved[:, 0] == 0],
+        "Wrong claims of": names[(infeasible + false).any(1)],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("methods", nargs="*")
+    parser.add_argument("--float32", action="store_true", help="the peers have no such mode")
+    parser.add_argument("--moved", type=int, default=3, help="moved starts for each problem")
+    arguments = parser.parse_args()
+    methods = arguments.methods or (OURS if arguments.float32 else [*OURS, *PEERS])
+    print_setup("scipy", "casadi", "sif2jax")
+    with workers(not arguments.float32) as pool:
+        found = pool.map(functools.partial(solve, methods, arguments.moved), BEST, 1)
+    with workers(True) as pool:
+        judged = pool.starmap(functools.partial(judge, arguments.float32), found, 1)
+    print(f"Of {len(BEST)} problems. Infeasible and false successes: standard + moved starts.")
+    columns = ["solved", "when moved", "steps", "claimed", "infeasible", "false"]
+    print(f"{'':22}" + "".join(f"{column:>12}" for column in columns))
+    lists = {method: report(method, [own[method] for own in judged]) for method in methods}
+    for method, own in lists.items():
+        for title, names in own.items():
+            if len(names):
+                print(f"{title} {method}:", *names)
+
+
+if __name__ == "__main__":
+    main()
