@@ -3,9 +3,9 @@
 python bench/constrained_power.py [--float32] [--moved N] [METHOD ...]
 
 A problem is solved at a violation of at most 1e-6 and a value within 1e-5 of the best, relative to
-max(1, |best|); in float32, 1e-4 and 1e-3. A success is infeasible if its violation is over ten times
-that. It is false if IPOPT and SLSQP, kept within 1% of it in float64, find a feasible value lower by
-ten times that. Our methods and IPOPT have their default settings, and all stop at 1,000 steps.
+max(1, |best|); in float32, 1e-4 and 1e-3. A success is infeasible if its violation is over ten
+times that. It is false if IPOPT or SLSQP, kept within 1% of it in float64, finds a feasible value
+lower by ten times that. Ours and IPOPT have their default settings, and all stop at 1,000 steps.
 """
 
 import argparse

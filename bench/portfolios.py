@@ -2,8 +2,8 @@
 
 python bench/portfolios.py
 
-Ours run under one `vmap`. SLSQP runs in a loop, with derivatives compiled by JAX or written in NumPy.
-The error is the largest shortfall from the best return that any contender found within the limit.
+Ours run under one `vmap`. SLSQP runs in a loop, with derivatives compiled by JAX or written in
+NumPy. The error is the largest shortfall from the best return that any found within the limit.
 """
 
 import constrained_peers as peers

@@ -18,8 +18,10 @@ import optax_ext as ox
 # Exported functions that make no transformation. Every other one is held to the contract.
 NOT_TRANSFORMATIONS = {
     "inverse_hessian",
+    "kkt",
     "linear_learner",
     "minimize",
+    "multipliers",
     "solve",
     "stream",
     "sweep",

@@ -27,6 +27,7 @@ EXEMPT = {
         [
             "bfgs",
             "dfp",
+            "interior_point",
             "newton",
             "lbfgsb",
             "gauss_newton",
@@ -35,6 +36,7 @@ EXEMPT = {
         ],
         "it factors or multiplies a matrix over the flattened parameters",
     ),
+    "no step at the solution": {"interior_point": "its barrier first moves the point"},
     "gradients alone": dict.fromkeys(
         ["scale_by_newton", "scale_by_newton_cg"], "it needs value_fn"
     ),
@@ -63,11 +65,19 @@ def objective(params):
     return sum(jnp.sum(r * r) for r in jax.tree.leaves(residuals(params))) / 2
 
 
+def total(params):
+    return sum(r.sum() for r in jax.tree.leaves(residuals(params)))
+
+
 def problem(name, params):
-    """The arguments that have no default."""
+    """The arguments that have no default, or set a constraint."""
     size, dtype = optax.tree.size(params), jnp.result_type(jax.tree.leaves(params)[0])
+    box = {"lower": -4.0, "upper": 4.0}
+    constraints = box | {"eq": total, "ineq": lambda params: {"slack": objective(params) - 900}}
     return {
-        "lbfgsb": {"lower": -4.0, "upper": 4.0},
+        "augmented_lagrangian": constraints,
+        "interior_point": constraints,
+        "lbfgsb": box,
         "linear_cg": {"matvec": product, "b": constants(WEIGHTS * TARGET, params)},
         "linear_least_squares": {
             "x": np.diag(WEIGHTS[:size]).astype(dtype),
@@ -102,7 +112,7 @@ def step(optimizer, params, state, **extra):
 
 
 def solved(name, optimizer, params):
-    if problem(name, params) and name != "lbfgsb":
+    if problem(name, params) and "lower" not in problem(name, params):
         return ox.solve(optimizer, params)
     return ox.minimize(objective, params, optimizer)
 
@@ -174,7 +184,7 @@ def test_at_the_solution_takes_no_step_and_makes_no_nan(name):
     optimizer = Solver.on(name, params).whole()
     with jax.debug_nans():
         found = step(optimizer, params, optimizer.init(params))[0]
-    assert_close(found, params, 1e-6)
+    assert_close(found, params, 1e-3 if name in EXEMPT["no step at the solution"] else 1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "complex64", "bfloat16", "float16"])
@@ -209,7 +219,9 @@ def test_works_on_sharded_parameters(name, axis_type):
         return  # It would have to gather them, which that mode leaves to the user.
     mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu"))
     sharding, params = jax.NamedSharding(mesh, jax.P("x")), tree(0)["bias"]
-    optimizer = Solver.on(name, params).whole()
+    case = Solver.on(name, params)
+    unbounded = {"lower": None, "upper": None}  # Bounds would bring in `lbfgsb`.
+    optimizer = case.whole(case.build(**unbounded if name == "augmented_lagrangian" else {}))
     with jax.set_mesh(mesh):
         found = solved(name, optimizer, jax.device_put(params, sharding))
     assert_close(found.params, TARGET[:4], 1e-4)

@@ -62,4 +62,5 @@ def estimated(grad: Array, rows: Array, slacks: Array, is_ineq: Array, rooms: Ar
 def independent(rows: Array, active: Array, held: Array, accuracy: Array) -> Array:
     """Whether the `active` rows and the bounds of the `held` parameters are."""
     rows = jnp.where(active[:, None] & ~held[None], safe_divide(rows, _lengths(rows)[:, None]), 0)
-    return jnp.sum(jnp.linalg.svd(rows, compute_uv=False) > accuracy) == active.sum()
+    values = jnp.linalg.svd(rows, full_matrices=False, compute_uv=False)
+    return jnp.sum(values > accuracy) == active.sum()

@@ -33,9 +33,9 @@ def augmented_lagrangian(
     `inner` minimises `f + y·c + ρ c² / 2`, and the multipliers `y` move by `ρ c`. It needs only
     gradients, and holds no matrix. Its residual is the largest error in the KKT conditions.
 
-    If `inner` ends in a line search, one update is a whole minimisation, of up to 1,000 inner steps,
-    and needs `value_fn`. Otherwise, as with Adam, one update is one inner step from the incoming
-    gradient of `f`, and the constraints may be estimates from a minibatch.
+    If `inner` ends in a line search, one update is a whole minimisation, of up to 1,000 inner
+    steps, and needs `value_fn`. Otherwise, as with Adam, one update is one inner step from the
+    incoming gradient of `f`, and the constraints may be estimates from a minibatch.
 
     Args:
         eq: `eq(params, *args)` returns a scalar, an array or a pytree that must be 0.

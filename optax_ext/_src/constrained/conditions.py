@@ -71,7 +71,7 @@ def errors(problem: Problem, at: Linearised, duals: Duals, slope: PyTree = None)
     return Errors(
         trees.largest(lambda r, low, high: jnp.abs(r - low + high), slope, *duals[1:]),
         violation(problem, at.params, at.values),
-        trees.largest(lambda dual: jnp.maximum(-dual, 0), (inequal, *duals[1:])),
+        trees.largest(lambda dual: jnp.abs(jnp.minimum(dual, 0)), (inequal, *duals[1:])),
         trees.max_norm((inequal * at.values, *products)),
     )
 
@@ -112,6 +112,7 @@ class Scales(NamedTuple):
     sizes: PyTree  # X: of the parameters.
     terms: PyTree  # Of the Lagrangian's gradient: |g| + |J|ᵀ|y| + |H| X.
     spans: Array  # Of the constraints: |J| X.
+    force: Array  # The largest entry of (|g| + |H| X) X, which the constraints have to balance.
 
 
 def probed(
@@ -124,27 +125,26 @@ def probed(
     """Estimates the scales without a matrix, by nudging the parameters within their bounds."""
     nudge, slope = float(problem.precision().eps) ** (1 / 3), at.slope(rows)
 
-    def probe(count: Array, found: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+    def probe(count: Array, found: tuple[Any, ...]) -> tuple[Any, ...]:
         def nudged(x: Array, size: Array, sign: Array, lower: Array, upper: Array) -> Array:
             # The first goes one way, for the sums in which mixed signs would cancel.
             step = nudge * size * jnp.where(count == 0, 1, sign)
             step = jnp.where((x + step < upper) & (x + step > lower), step, -step)
             return x + jnp.clip(step, (lower - x) / 2, (upper - x) / 2)
 
-        def term(*parts: Array) -> Array:
-            old, g, pull, before, after = parts
-            change = jnp.nan_to_num(jnp.abs(after - before) / nudge, posinf=0)
-            return jnp.maximum(old, jnp.abs(g) + jnp.abs(pull) + change)
+        def change(before: Array, after: Array) -> Array:
+            return jnp.nan_to_num(jnp.abs(after - before) / nudge, posinf=0)
 
         signs = trees.irregular(sizes, count)
         there = jax.tree.map(nudged, at.params, sizes, signs, *problem.box)
         near = linearised(problem, there, at.value, grad_fn(there))
         pull = at.pull(rows * trees.irregular(rows, count))
-        spans = jnp.nan_to_num(jnp.abs(near.values - at.values) / nudge, posinf=0)
-        terms = jax.tree.map(term, found[0], at.grad, pull, slope, near.slope(rows))
-        return terms, jnp.maximum(found[1], spans)
+        own = jax.tree.map(lambda g, *two: abs(g) + change(*two), at.grad, slope, near.slope(rows))
+        terms = jax.tree.map(lambda own, pull: own + jnp.abs(pull), own, pull)
+        new = terms, change(at.values, near.values), trees.largest(jnp.multiply, own, sizes)
+        return jax.tree.map(jnp.maximum, found, new)
 
-    start = trees.zeros_like((at.params, at.values))
+    start = trees.zeros_like((at.params, at.values, at.value))
     return Scales(sizes, *lax.fori_loop(jnp.int32(0), jnp.int32(_PROBES), probe, start))
 
 
@@ -227,12 +227,14 @@ def unbalanced(
 ) -> Array:
     """The error in stationarity, as a multiple of what is allowed."""
     floor = accuracy.floor * trees.largest(jnp.multiply, scales.terms, scales.sizes)
+    # Large multipliers that cancel have large terms, which must not excuse any gradient.
+    ceiling = jnp.sqrt(accuracy.relative) * scales.force
 
-    def ratio(r: Array, low: Array, high: Array, x: Array, terms: Array) -> Array:
-        own = accuracy.relative.astype(x.dtype) * terms
-        return share(jnp.abs(r - low + high), own + floor.astype(x.dtype) / (jnp.abs(x) + 1))
+    def ratio(r: Array, low: Array, high: Array, x: Array, terms: Array, size: Array) -> Array:
+        own = accuracy.relative.astype(x.dtype) * terms + floor.astype(x.dtype) / (jnp.abs(x) + 1)
+        return share(jnp.abs(r - low + high), jnp.minimum(own, ceiling.astype(x.dtype) / size))
 
-    return trees.largest(ratio, slope, *duals[1:], params, scales.terms)
+    return trees.largest(ratio, slope, *duals[1:], params, scales.terms, scales.sizes)
 
 
 def share(error: Array, allowed: Array) -> Array:

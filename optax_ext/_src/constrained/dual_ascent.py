@@ -52,7 +52,7 @@ class Ascent(NamedTuple):
     moments: Array  # The mean gap and squared gap so far in this window.
     last_mean: Array
     balance: Balance
-    count: Array  # Steps into the window.
+    steps: Array  # Into the window.
 
 
 class DualAscentState(NamedTuple):
@@ -101,7 +101,7 @@ class DualAscent:
         grad = trees.cast_like(keywords.get("grad", incoming), x)
         at = conditions.linearised(problem, x, 0 if value is None else value, grad)
         watch = trees.select(state.progress.started, state.progress, Progress.begun(x)).extended(x)
-        due = state.ascent.count == 0
+        due = state.ascent.steps == 0
         ascent = trees.when(due, lambda own: self._revised(own, at, weight), state.ascent)
 
         rows = ascent.penalty.slopes(at.values, is_ineq)
@@ -117,7 +117,7 @@ class DualAscent:
         new = problem.box.clip(optax.apply_updates(x, step))
 
         accuracy = Accuracy.of(problem.precision(), True, problem.dtype)
-        unknown = Scales(accuracy.sizes(x, watch.extent), *trees.zeros_like((x, rows)))
+        unknown = Scales(accuracy.sizes(x, watch.extent), *trees.zeros_like((x, rows, at.value)))
         duals = conditions.with_bounds(problem, x, rows, own["grad"], unknown, accuracy, tol)
         errors, solved = conditions.errors(problem, at, duals, own["grad"]), jnp.array(False)
 
@@ -163,7 +163,7 @@ class DualAscent:
             penalty=penalty._replace(duals=penalty.slopes(at.values, is_ineq, rate)),
             moments=ascent.moments + jnp.stack([gaps, gaps * gaps]) / _WINDOW,
             balance=balance,
-            count=(ascent.count + 1) % _WINDOW,
+            steps=(ascent.steps + 1) % _WINDOW,
         )
 
     def _revised(self, ascent: Ascent, at: Linearised, weight: Any) -> Ascent:

@@ -45,7 +45,7 @@ class Searched(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    count: Array
+    turns: Array
     length: Array  # Along the Newton step.
     correcting: Array
     gaps: Array
@@ -103,13 +103,13 @@ def search(
         accepted = jnp.where(promising & (theta <= _NEARLY_FEASIBLE), armijo, either)
         finite = jnp.isfinite(new_phi + values.sum())
         accepted &= finite & filter.admits(new_theta, new_phi - blur)
-        correcting = (last.count == 0) & finite & (new_theta >= theta) & (new_theta > 0)
+        correcting = (last.turns == 0) & finite & (new_theta >= theta) & (new_theta > 0)
         length = jnp.where(accepted | correcting, last.length, last.length / 2)
         outcome = values + slacks, new, accepted, promising & armijo
-        return _Trial(last.count + 1, length, correcting, *outcome)
+        return _Trial(last.turns + 1, length, correcting, *outcome)
 
     def going(trial: _Trial) -> Any:
-        return ~trial.accepted & (trial.count < _MOST_TRIALS)
+        return ~trial.accepted & (trial.turns < _MOST_TRIALS)
 
     no = jnp.array(False)
     end = lax.while_loop(going, turn, _Trial(jnp.int32(0), longest, no, gaps, now, no, no))

@@ -136,7 +136,7 @@ def _advanced(
     barrier = Barrier(evaluate, problem.box.flat(), problem.is_ineq, float(precision.eps))
     ended = state.report.status != int(Status.RUNNING)
 
-    def resume(given: tuple[Array, Path, Progress, Array]) -> tuple[Array, Path, Progress, Array]:
+    def resume(given: tuple[Array, Path, Progress, Array]) -> tuple[Any, ...]:
         at = linearised(given[0])
         fresh = ~same | progress.changed(problem, state, at, state.path.units.value)
         x = path.inside(barrier, given[0])
@@ -155,9 +155,9 @@ def _advanced(
     failed = moved.failure != int(Status.RUNNING)
     accuracy = Accuracy.of(precision, (watch.idle >= 3) | failed, problem.dtype)
     sizes = flat(accuracy.sizes(at.params, watch.extent))
-    terms = jnp.abs(flat(at.grad)) + times(moved.slopes.T, jnp.abs(rows))
-    terms += times(moved.bends, sizes)
-    scales = Scales(unflat(sizes, params), unflat(terms, params), times(moved.slopes, sizes))
+    own = jnp.abs(flat(at.grad)) + times(moved.bends, sizes)
+    terms = unflat(own + times(moved.slopes.T, jnp.abs(rows)), params)
+    scales = Scales(unflat(sizes, params), terms, times(moved.slopes, sizes), jnp.max(own * sizes))
     verdict = conditions.judged(problem, at, rows, scales, before.units.value, accuracy, tol)
     stride, residual = jnp.max(jnp.abs(moved.x - x) / sizes), verdict.errors.residual
     if tol is None:

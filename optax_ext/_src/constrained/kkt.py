@@ -142,9 +142,9 @@ def _nearest_rows(
     if count > _MOST_ROWS or count * size > _MOST_ENTRIES:
         if required:
             raise ValueError(
-                f"kkt estimates multipliers for at most {_MOST_ROWS:,} constraints, whose gradients "
-                f"have at most {_MOST_ENTRIES:,} entries in all, got {count:,} of {size:,} each. "
-                "Pass multipliers=."
+                f"kkt estimates multipliers for at most {_MOST_ROWS:,} constraints, whose "
+                f"gradients have at most {_MOST_ENTRIES:,} entries in all, got {count:,} of "
+                f"{size:,} each. Pass multipliers=."
             )
         return None, None
     chosen = lax.top_k(jnp.where(is_ineq, -slacks, 1), count)[1]

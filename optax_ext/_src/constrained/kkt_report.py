@@ -51,7 +51,8 @@ class KKTReport(NamedTuple):
             lines = [f"KKT conditions: satisfied at {self.satisfied.sum()} of {flag.size} points."]
         else:
             lines = [f"KKT conditions: {'satisfied' if self.satisfied else 'NOT satisfied'}."]
-        for (name, fault), error, holds in zip(_FAULTS.items(), self, self.holds, strict=False):
+        for name, fault in _FAULTS.items():
+            error, holds = getattr(self, name), getattr(self.holds, name)
             verdict = "ok" if holds.all() else f"fails: {fault}"
             if not np.isfinite(error).all():
                 verdict = "fails: a value or derivative is NaN or infinite"

@@ -42,10 +42,15 @@ class Path(NamedTuple):
         zeros = functools.partial(jnp.zeros, dtype=x.dtype)
         return cls(
             Units(zeros(()) + 1, zeros(num_rows) + 1),
-            *map(zeros, (num_rows, num_rows, (2, len(x)), (), ())),
-            Filter.empty(zeros(())),
-            jnp.array(True),
-            *(jnp.zeros((), jnp.int32) for _ in range(2)),
+            slacks=zeros(num_rows),
+            duals=zeros(num_rows),
+            bound_duals=zeros((2, len(x))),
+            mu=zeros(()),
+            shift=zeros(()),
+            filter=Filter.empty(zeros(())),
+            guessed=jnp.array(True),
+            short_steps=jnp.zeros((), jnp.int32),
+            escapes=jnp.zeros((), jnp.int32),
         )
 
     def unscaled(self) -> tuple[Array, Array]:

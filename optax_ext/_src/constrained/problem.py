@@ -145,8 +145,10 @@ class Problem:
         leaves, structure = jax.tree.flatten(self.shapes)
         parts = lax.split(rows, [leaf.size for leaf in leaves]) if leaves else []
         own = (part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
+        eq, ineq = jax.tree.unflatten(structure, own)
         return Multipliers(
-            *jax.tree.unflatten(structure, own),
+            eq,
+            ineq,
             None if self.given.lower is None else lower,
             None if self.given.upper is None else upper,
         )

@@ -40,7 +40,7 @@ _PATIENCE = 4  # Rises of the weights that gain nothing, before feasibility is s
 class Outer(NamedTuple):
     units: Units
     penalty: Penalty
-    gap: Array  # The largest after the last subproblem, in `units`. Negative if those are out of date.
+    gap: Array  # The largest after the last subproblem, in `units`. Negative if they are stale.
     futile: Array  # Updates in a row in which it did not halve.
     restorations: Array
 

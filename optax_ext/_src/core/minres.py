@@ -20,7 +20,7 @@ class _Turn(NamedTuple):
     cosines: tuple[Array, Array]  # Of the rotations that make that matrix triangular.
     sines: tuple[Array, Array]
     left: Array  # The remainder's norm, with a sign.
-    count: Array
+    turns: Array
 
 
 def minres(matvec: Callable[[Array], Array], b: Array, tol: float, most: int) -> Array:
@@ -46,7 +46,7 @@ def minres(matvec: Callable[[Array], Array], b: Array, tol: float, most: int) ->
             (c1, cosine),
             (s1, sine),
             -sine * now.left,
-            now.count + 1,
+            now.turns + 1,
         )
 
     zeros, zero = jnp.zeros_like(b), jnp.zeros((), b.dtype)
@@ -54,4 +54,4 @@ def minres(matvec: Callable[[Array], Array], b: Array, tol: float, most: int) ->
     start = _Turn(
         zeros, (zeros, b), zero, (zeros, zeros), *rotations, trees.dot(b, b), jnp.int32(0)
     )
-    return lax.while_loop(lambda now: (jnp.abs(now.left) > tol) & (now.count < most), turn, start).x
+    return lax.while_loop(lambda now: (jnp.abs(now.left) > tol) & (now.turns < most), turn, start).x

@@ -26,6 +26,10 @@ _ADVICE = {
         "The curvature is not positive in some direction, so this is no minimum. Conjugate "
         "gradient needs a positive definite matrix and preconditioner."
     ),
+    Status.INFEASIBLE: (
+        "The constraints cannot all hold near this point. Check their signs (ineq must be at most "
+        "0), see which fail with ox.kkt, or try another start."
+    ),
     Status.UNBOUNDED: "The value fell as far as the dtype allows. Check its sign, or add bounds.",
     Status.INVALID_INPUT: "A traced argument is impossible. Outside jit, the error names it.",
 }

@@ -142,14 +142,11 @@ class Loop:
             return None, None
         # Without the method's own objective, the latest point is the best that is known.
         better, violation = True if self.goal.value is None else ~(new.value > run.best.value), None
+        least: Any = run.least_violation
         if self.goal.constrained is not None:
             violation = self.goal.constrained.violation(new.params, *self.args)
-            better = (violation < run.least_violation) | (
-                (violation == run.least_violation) & better
-            )
-        return trees.select(
-            better & new.finite, (_bare(new), violation), (run.best, run.least_violation)
-        )
+            better = (violation < least) | ((violation == least) & better)
+        return trees.select(better & new.finite, (_bare(new), violation), (run.best, least))
 
     def _update(self, run: _Run) -> tuple[PyTree, PyTree]:
         params, value, grad = run.point[:3]
