@@ -80,17 +80,17 @@ class Accuracy(NamedTuple):
     relative: Array
     floor: Array  # The share of the largest gradient term that is taken for rounding in the others.
     violation: Array  # No more is allowed, in the constraint's units, unless rounding forces it.
+    rounding: Array  # That, as a share of the constraint's span.
     vanished: Array  # A parameter counts as no smaller than this share of its extent.
-    eps: float
 
     @classmethod
     def of(cls, precision: Any, lenient: Any, dtype: Any) -> "Accuracy":
         """A method asks for less once it has stopped gaining."""
         eps = float(precision.eps)
-        strict = max(1e-9, 30 * eps), 4 * eps, max(1e-8, 30 * eps), 1e-3
-        loose = max(1e-6, eps**0.5), max(1e-11, 30 * eps), max(1e-7, eps**0.5 / 4), 1.0
+        strict = max(1e-9, 30 * eps), 4 * eps, max(1e-8, 100 * eps), 0.0, 1e-3
+        loose = max(1e-6, eps**0.5), max(1e-11, 30 * eps), max(1e-7, eps**0.5 / 4), 16 * eps, 1.0
         pairs = zip(loose, strict, strict=True)
-        return cls(*(jnp.where(lenient, jnp.asarray(a, dtype), b) for a, b in pairs), eps)  # type: ignore[call-arg,arg-type]
+        return cls(*(jnp.where(lenient, jnp.asarray(a, dtype), b) for a, b in pairs))
 
     def sizes(self, params: PyTree, extent: PyTree) -> PyTree:
         def size(x: Array, extent: Array) -> Array:
@@ -105,7 +105,7 @@ class Accuracy(NamedTuple):
 
     def allowed(self, spans: Array) -> Array:
         """The violation that each constraint may have."""
-        return jnp.minimum(self.relative * spans, self.violation + 16 * self.eps * spans)
+        return jnp.minimum(self.relative * spans, self.violation + self.rounding * spans)
 
 
 class Scales(NamedTuple):

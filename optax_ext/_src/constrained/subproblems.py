@@ -116,6 +116,9 @@ class Subproblems:
 
         rows = outer.penalty.duals[: len(problem.is_ineq)]
         accuracy = Accuracy.of(precision, stuck | (watch.idle >= 2), problem.dtype)
+        # Where the inner optimizer can do no better, the multipliers may still lower the violation.
+        patient = Accuracy.of(precision, watch.idle >= 2, problem.dtype)
+        accuracy = accuracy._replace(violation=patient.violation, rounding=patient.rounding)
         sizes = accuracy.sizes(x, watch.extent)
         scales = conditions.probed(problem, jax.grad(fun), at, rows, sizes)
         verdict = conditions.judged(problem, at, rows, scales, outer.units.value, accuracy, tol)
