@@ -135,7 +135,7 @@ class DualAscent:
         solved, duals, errors = trees.when(due, judged, (solved, duals, errors))
         solved = solved if tol is None else due
         status = first_status(
-            (problem.invalid | jnp.isnan(weight), Status.INVALID_INPUT),
+            (problem.box.invalid | jnp.isnan(weight), Status.INVALID_INPUT),
             (~jnp.isfinite(at.value + errors.residual), Status.NONFINITE),
             (solved, Status.CONVERGED),
         )

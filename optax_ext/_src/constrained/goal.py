@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from optax_ext._src.constrained import conditions
 from optax_ext._src.constrained.problem import Constraints, Problem
-from optax_ext._src.core import protocol, trees
+from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.protocol import Constrained, Goal, Saddle
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
@@ -26,8 +26,7 @@ def method(
     dense: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """The state needs the fields `report`, `iterate`, `multipliers` and `progress`."""
-    if not isinstance(args_like, tuple | list):
-        raise TypeError(f"args_like must be a tuple, got {type(args_like).__name__}.")
+    args_like = checks.args_like(args_like)
 
     def violation(params: PyTree, *args: Any) -> Array:
         problem = constraints.on(params, args)
@@ -57,7 +56,7 @@ def method(
             violation, residual, resumed, functools.partial(_saddle, constraints)
         ),
     )
-    found = protocol.seeking(goal, lambda params: init(params, tuple(args_like)), update)
+    found = protocol.seeking(goal, lambda params: init(params, args_like), update)
     found.init_with_args = init
     return found
 

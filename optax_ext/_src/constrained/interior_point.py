@@ -180,7 +180,7 @@ def _advanced(
     watch = watch.after(estimated.residual, advancing)
     divergence = watch.divergence(problem, at, scales.spans, before.units.value)
     status = first_status(
-        (problem.invalid, Status.INVALID_INPUT),
+        (problem.box.invalid, Status.INVALID_INPUT),
         (divergence != int(Status.RUNNING), divergence),
         (~jnp.isfinite(at.value + residual), Status.NONFINITE),
         (solved & moved.settled, Status.CONVERGED),

@@ -16,7 +16,7 @@ from optax_ext._src.constrained.problem import Constraints, Duals, Multipliers, 
 from optax_ext._src.core import checks, trees
 from optax_ext._src.core.linalg import flat
 from optax_ext._src.core.types import PyTree, Scalar
-from optax_ext._src.drivers.solve import check_args, scalar_objective
+from optax_ext._src.drivers.solve import check_args
 
 _NEAR = 1e-3  # Of a constraint's span. Other solvers stop about so far inside an active one.
 _MOST_ROWS, _MOST_ENTRIES = 2_000, 10**8  # Of the Jacobian's part that is formed.
@@ -82,7 +82,7 @@ def _report(
     args: tuple[Any, ...],
     tol: Array | None,
 ) -> KKTReport:
-    objective = scalar_objective(functions[0], False)
+    objective = checks.scalar_objective(functions[0], False)
     problem = Constraints.checked(*functions[1:], *sides).on(params, args)  # type: ignore[call-arg]
     value, grad = jax.value_and_grad(objective)(params, *args)
     at = conditions.linearised(problem, params, value, grad)

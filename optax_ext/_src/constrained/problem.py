@@ -120,10 +120,6 @@ class Problem:
         num_eq, num_ineq = (sum(x.size for x in jax.tree.leaves(own)) for own in self.shapes)
         return np.arange(max(num_eq + num_ineq, 1)) >= (num_eq if num_ineq else np.inf)
 
-    @property
-    def invalid(self) -> Array:
-        return ~trees.everywhere(lambda a, b: (a <= b) & (a < jnp.inf) & (b > -jnp.inf), *self.box)
-
     def precision(self, *others: PyTree) -> Any:
         return trees.precision(
             self.box.lower, *others, [x.dtype for x in jax.tree.leaves(self.shapes)]

@@ -134,7 +134,7 @@ class Subproblems:
         watch = watch.after(errors.residual, advancing | (outer.futile > 0))
         divergence = watch.divergence(problem, at, scales.spans, outer.units.value)
         status = first_status(
-            (problem.invalid | jnp.isnan(weight), Status.INVALID_INPUT),
+            (problem.box.invalid | jnp.isnan(weight), Status.INVALID_INPUT),
             (divergence != int(Status.RUNNING), divergence),
             (~jnp.isfinite(at.value + errors.residual), Status.NONFINITE),
             (solved, Status.CONVERGED),

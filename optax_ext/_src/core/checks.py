@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -135,6 +135,31 @@ def size(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int
     return operator.index(array)
 
 
+def choice(name: str, value: Any, options: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
+
+
+def finite_bound(name: str, bound: PyTree) -> None:
+    for leaf in jax.tree.leaves(bound, lambda node: node is None and bound is None):
+        if leaf is None or not (is_traced(leaf) or np.isfinite(leaf).all()):
+            raise ValueError(f"{name} must be finite, or no gap can be proved: got {leaf}.")
+
+
+def key(value: Any) -> jax.Array:
+    if value is None:
+        return jax.random.key(0)
+    if not hasattr(value, "dtype") or value.dtype.name.startswith(("int", "float")):
+        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {value!r}.")
+    return value
+
+
+def args_like(value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"args_like must be a tuple, got {type(value).__name__}.")
+    return tuple(value)
+
+
 def parameters(
     method: str,
     params: PyTree,
@@ -184,6 +209,31 @@ def dense_size(method: str, params: PyTree, instead: str) -> int:
 def function(name: str, value: Any, signature: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function {signature}, got {type(value).__name__}.")
+
+
+def scalar_objective(
+    fun: Callable[..., Any], has_aux: bool, name: str = "fun"
+) -> Callable[..., jax.Array]:
+    @jax.jit  # So that `fun` is traced once, however many places call it.
+    def objective(params: PyTree, *args: Any) -> jax.Array:
+        value = fun(params, *args)
+        if has_aux:
+            if not isinstance(value, tuple | list) or len(value) != 2:
+                raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
+            value = value[0]
+        if isinstance(value, tuple | list | dict) or value is None:
+            raise TypeError(
+                f"{name} must return a real scalar, got a {type(value).__name__}. For a pair "
+                "(value, aux), minimize takes has_aux=True."
+            )
+        if jnp.shape(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            raise TypeError(
+                f"{name} must return a real scalar, got {jnp.result_type(value)} of shape "
+                f"{jnp.shape(value)}. Sum it, or for residuals use ox.levenberg_marquardt."
+            )
+        return trees.as_arrays(value)
+
+    return objective
 
 
 def takes(name: str, function: Any, count: int, remedy: str) -> None:
@@ -237,35 +287,3 @@ def like_params(name: str, tree: PyTree, params: PyTree) -> PyTree:
     if any(map(jnp.iscomplexobj, jax.tree.leaves(tree))):
         raise TypeError(f"{name} must be real: hold its real and imaginary parts apart.")
     return trees.cast_like(tree, params)
-
-
-def data(name: str, value: Any, *, keep_integers: bool = False) -> Any:
-    """An array of finite real numbers. A concrete one stays where it is."""
-    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}.")
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        return array if keep_integers else array.astype(float)
-    if not is_traced(array):
-        dtype = jnp.result_type(array)
-        finite = np.abs(np.atleast_1d(array)) <= float(jnp.finfo(dtype).max)
-        for place in np.argwhere(~finite)[:1]:
-            raise ValueError(
-                f"{name} has {np.atleast_1d(array)[tuple(place)]} in row {place[0]}, which is not "
-                f"finite in {dtype}. Drop that row."
-            )
-    return array
-
-
-def weights(value: Any, shape: tuple[int, ...]) -> Any:
-    """Row weights, spread to `shape`. Traced ones are left to the status."""
-    array = np.ones(shape, np.float32) if value is None else data("weights", value)
-    if array.shape not in (shape, shape[:1]):
-        raise ValueError(f"weights must have shape {shape}, one for each row, got {array.shape}.")
-    if not is_traced(array):
-        for place in np.argwhere(array < 0)[:1]:
-            raise ValueError(f"weights must be at least 0, but row {place[0]} has {array[*place]}.")
-        if not array.any():
-            raise ValueError("weights must leave at least one row, but all are 0.")
-    array = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
-    return (jnp if is_traced(array) else np).broadcast_to(array, shape)

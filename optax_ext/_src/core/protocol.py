@@ -35,6 +35,12 @@ def unstarted(params: PyTree) -> Report:
     return Report(value, residual, jnp.int32(Status.RUNNING))
 
 
+def continuing(state: Any, params: PyTree) -> Array:
+    """Whether an update goes on from `state.iterate`. After an end, the problem may be new."""
+    going = (state.report.status == int(Status.RUNNING)) & jnp.isfinite(state.report.residual)
+    return going & trees.close(params, state.iterate)
+
+
 def first_status(*cases: tuple[Any, Any]) -> Array:
     """The status of the first `(condition, status)` that holds, or else `RUNNING`."""
     status = jnp.int32(Status.RUNNING)
@@ -91,6 +97,7 @@ class Goal(NamedTuple):
     # That of `optimality`: known, or to be factored at any size after differentiating in a mode.
     jacobian: Literal["identity", "forward", "reverse"] | None = None
     own_problem: bool = False  # Whether the method would ignore an objective.
+    uneven: bool = False  # Whether its inner loops vary so much that a CPU should not batch them.
     constrained: Constrained | None = None  # It takes the place of `optimality`.
 
 

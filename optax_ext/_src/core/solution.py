@@ -32,6 +32,10 @@ _ADVICE = {
     ),
     Status.UNBOUNDED: "The value fell as far as the dtype allows. Check its sign, or add bounds.",
     Status.INVALID_INPUT: "A traced argument is impossible. Outside jit, the error names it.",
+    Status.NOT_MONOTONE: (
+        "A step lowered the value, which a right one never does. Check that m_step or "
+        "best_coordinate maximises it, and that a prior or penalty is in both."
+    ),
 }
 
 

@@ -21,3 +21,4 @@ class Status(enum.IntEnum):
     UNBOUNDED = 8
     CAPACITY_EXCEEDED = 9
     INVALID_INPUT = 10
+    NOT_MONOTONE = 11

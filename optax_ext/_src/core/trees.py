@@ -92,6 +92,12 @@ def select(condition: Array, x: PyTree, y: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), x, y)
 
 
+def close(x: PyTree, y: PyTree) -> Array:
+    """Whether `x` may be `y` but for the rounding of `optax.apply_updates`."""
+    eps = float(precision(x).eps)
+    return everywhere(lambda a, b: jnp.abs(a - b) <= 8 * eps * jnp.abs(b).max(initial=0), x, y)
+
+
 def size(x: PyTree) -> int:
     return sum(np.size(leaf) for leaf in jax.tree.leaves(x))
 

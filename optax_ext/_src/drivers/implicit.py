@@ -37,9 +37,13 @@ def _opened(function: Callable[..., PyTree], *example: PyTree) -> tuple[Callable
     return pure, list(closed.consts)
 
 
-def undifferentiated(function: Callable[[], PyTree]) -> tuple[PyTree, Any]:
-    """`function()`, with the gradient stopped at all that it closes over; and those inputs."""
+def undifferentiated(function: Callable[[], PyTree], *, in_turn: bool) -> tuple[PyTree, Any]:
+    """`function()`, with the gradient stopped at all that it closes over; and those inputs.
+
+    With `in_turn`, the members of a `vmap` run one after another.
+    """
     pure, captured = _opened(function)
+    pure = jax.custom_batching.sequential_vmap(pure) if in_turn else pure
     return pure(lax.stop_gradient(captured)), captured
 
 
@@ -100,22 +104,27 @@ def attach_saddle(
     unknowns, value = attach(
         saddle.unknowns, value, success, jax.grad(function), function, goal=goal, inputs=None
     )
-    if not jax.tree.leaves(multipliers):
-        return unknowns[0], value, multipliers
-    derived, captured = _opened(lambda: flat(saddle.multipliers(unknowns)))
+    if jax.tree.leaves(multipliers):
+        multipliers = following(multipliers, success, lambda: saddle.multipliers(unknowns))
+    return unknowns[0], value, multipliers
+
+
+def following(found: PyTree, success: Array, formula: Callable[[], PyTree]) -> PyTree:
+    """`found`, with the derivative of a `formula` for it that is evaluated only for that."""
+    derived, captured = _opened(lambda: flat(formula()))
 
     @jax.custom_jvp
-    def following(found: PyTree, success: Array, captured: Any) -> PyTree:
+    def result(found: PyTree, success: Array, captured: Any) -> PyTree:
         return found
 
-    @functools.partial(following.defjvp, symbolic_zeros=True)
+    @functools.partial(result.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> Any:
         found, success, captured = primals
         change = _slope(derived, captured, tangents[2], success)
         change = jnp.where(success, change, 0) + _void(success, tangents[2], change)
-        return following(*primals), unflat(change, found)
+        return result(*primals), unflat(change, found)
 
-    return unknowns[0], value, following(multipliers, success, captured)
+    return result(found, success, captured)
 
 
 def _slope(

@@ -113,7 +113,9 @@ def _compiled(
     state: PyTree,
 ) -> Solution:
     optimizer = checks.with_keywords(problem.optimizer)
-    objective = None if problem.fun is None else scalar_objective(problem.fun, problem.has_aux)
+    objective = (
+        None if problem.fun is None else checks.scalar_objective(problem.fun, problem.has_aux)
+    )
     fresh = initial_state(problem.optimizer, params, args)
     layout = Layout(fresh, params)
     if objective is None and (not layout.reports or layout.landing(fresh) is not None):
@@ -134,7 +136,8 @@ def _compiled(
     bound = tol if judged else jnp.array(-jnp.inf)
     loop = Loop(optimizer, objective, args, goal, layout, bound, resuming)
     solution, inputs = implicit.undifferentiated(
-        lambda: loop.run(params, state, max_steps, problem.history)
+        lambda: loop.run(params, state, max_steps, problem.history),
+        in_turn=goal.uneven and jax.default_backend() == "cpu",
     )
     invalid = max_steps < 1 if tol is None else (max_steps < 1) | jnp.isnan(tol)
     status = first_status((invalid, Status.INVALID_INPUT), (True, solution.status))
@@ -164,29 +167,6 @@ def _compiled(
         )
     aux = problem.fun(params, *args)[1] if problem.fun and problem.has_aux else None
     return solution._replace(params=params, value=value, aux=aux, status=status, state=state)
-
-
-def scalar_objective(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Array]:
-    @jax.jit  # So that `fun` is traced once, however many places call it.
-    def objective(params: PyTree, *args: Any) -> Array:
-        value = fun(params, *args)
-        if has_aux:
-            if not isinstance(value, tuple | list) or len(value) != 2:
-                raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
-            value = value[0]
-        if isinstance(value, tuple | list | dict) or value is None:
-            raise TypeError(
-                f"fun must return a real scalar, got a {type(value).__name__}. For a pair "
-                "(value, aux), pass has_aux=True."
-            )
-        if jnp.shape(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            raise TypeError(
-                f"fun must return a real scalar, got {jnp.result_type(value)} of shape "
-                f"{jnp.shape(value)}. Sum it, or for residuals use ox.levenberg_marquardt."
-            )
-        return trees.as_arrays(value)
-
-    return objective
 
 
 def _goal(problem: _Problem, layout: Layout) -> tuple[Goal, bool]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core import checks, datasets, protocol, trees
 from optax_ext._src.core.linalg import finer_times, flat, norm, times, unflat
 from optax_ext._src.core.protocol import Goal, Report, first_status
 from optax_ext._src.core.status import Status
@@ -29,7 +29,7 @@ class Regression(NamedTuple):
 
     @classmethod
     def checked(cls, method: str, x: Any, y: Any, weights: Any, l2: Scalar) -> "Regression":
-        x, y = checks.data("x", x), checks.data("y", y)
+        x, y = datasets.finite("x", x), datasets.finite("y", y)
         if x.ndim != 2 or 0 in x.shape:
             raise ValueError(
                 f"x must have shape (rows, columns), got {x.shape}. One column is x[:, None]."
@@ -46,7 +46,7 @@ class Regression(NamedTuple):
         return cls(
             jnp.asarray(x, dtype),
             jnp.asarray(y, dtype).reshape(len(y), -1),
-            jnp.asarray(checks.weights(weights, (len(x),)), dtype),
+            jnp.asarray(datasets.weights(weights, (len(x),)), dtype),
             jnp.asarray(l2, dtype) if checks.is_traced(l2) or l2 > 0 else None,
         )
 

@@ -7,16 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_ext._src.core import checks
+from optax_ext._src.core import checks, trees
 from optax_ext._src.core.linalg import flat
 from optax_ext._src.core.types import PyTree
 
 
 class Box(NamedTuple):
-    """`clip` takes any pytree, and the methods after it a flat box."""
+    """The methods after `clip` take only a flat box."""
 
     lower: PyTree
     upper: PyTree
+
+    @property
+    def invalid(self) -> Array:
+        return ~trees.everywhere(lambda a, b: (a <= b) & (a < jnp.inf) & (b > -jnp.inf), *self)
 
     def flat(self) -> "Box":
         return Box(flat(self.lower), flat(self.upper))

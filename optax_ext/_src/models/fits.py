@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core import checks, trees
+from optax_ext._src.core import checks, datasets, trees
 from optax_ext._src.core.linalg import flat, times, unflat
 from optax_ext._src.core.numerics import safe_sqrt
 from optax_ext._src.core.protocol import first_status
@@ -55,7 +55,7 @@ def lstsq(x: Any, y: Any, *, weights: Any = None, l2: Scalar = 0.0) -> Solution:
         >>> fit.params.round(4).tolist(), int(fit.aux.rank)
         ([1.0, 2.0], 2)
     """
-    y = checks.data("y", y)
+    y = datasets.finite("y", y)
     return _lstsq(Regression.checked("lstsq", x, y, weights, l2), y.ndim == 1)
 
 
@@ -117,12 +117,12 @@ def curve_fit(
         (2.0, True)
     """
     checks.function("model", model, "(params, x)")
-    y = checks.data("y", y)
+    y = datasets.finite("y", y)
     numbers = isinstance(x, list) and all(isinstance(entry, int | float) for entry in x)
     if numbers or jax.tree_util.all_leaves([x]):
-        x = checks.data("x", x)  # As floats, since a power of an int32 overflows unseen.
-    x = jax.tree.map(lambda leaf: checks.data("x", leaf, keep_integers=True), x)
-    weights = checks.weights(weights, y.shape)
+        x = datasets.finite("x", x)  # As floats, since a power of an int32 overflows unseen.
+    x = jax.tree.map(lambda leaf: datasets.finite("x", leaf, keep_integers=True), x)
+    weights = datasets.weights(weights, y.shape)
     params = checks.solver_parameters("curve_fit", params)
     tol, max_steps = checks.stopping(tol, max_steps)
     settings = checks.hashable(model), bool(absolute_weights), jacobian

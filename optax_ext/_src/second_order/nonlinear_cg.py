@@ -51,8 +51,7 @@ def scale_by_nonlinear_cg(
     *, method: str = "polak-ribiere"
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `nonlinear_cg`, at the length that the last step suggests."""
-    if method not in _BETAS:
-        raise ValueError(f"method must be one of {', '.join(map(repr, _BETAS))}, got {method!r}.")
+    checks.choice("method", method, _BETAS)
 
     def init(params: PyTree) -> NonlinearCgState:
         params = checks.solver_parameters("nonlinear_cg", params)

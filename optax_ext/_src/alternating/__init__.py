@@ -1,0 +1,1 @@
+"""Methods that improve a part of the unknowns at a time."""

@@ -1,0 +1,190 @@
+"""Coordinate descent on `‖y − X w‖² / 2 + l1 ‖w‖₁ + l2 ‖w‖² / 2`, stopped by the duality gap.
+
+An update takes the whole gradient once. It then sweeps only the coefficients that are not 0 and the
+few that most want to join them, and extrapolates from those sweeps (Bertrand and Massias, 2021).
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from optax_ext._src.alternating.patience import Patience
+from optax_ext._src.core import protocol, trees
+from optax_ext._src.core.linalg import times
+from optax_ext._src.core.masks import true_first
+from optax_ext._src.core.numerics import safe_divide, soft_threshold
+from optax_ext._src.core.protocol import Goal, Report, first_status
+from optax_ext._src.core.status import Status
+
+_SWEEPS = 5  # For each extrapolation.
+_MOST_ROUNDS = 20  # Of those, in one update.
+_FALL = 1e-3  # Of the largest move, in one update.
+
+
+@dataclasses.dataclass(frozen=True)
+class Squares:
+    """The data. A step keeps a cache current: the residuals, or with `gram` the correlations."""
+
+    columns: Array  # Xᵀ.
+    y: Array
+    norms: Array  # The columns' squares.
+    gram: tuple[Array, Array] | None  # XᵀX and Xᵀy.
+
+    @classmethod
+    def of(cls, columns: Array, y: Array, *, with_gram: bool) -> "Squares":
+        gram = (times(columns, columns.T), times(columns, y)) if with_gram else None
+        return cls(columns, y, jnp.sum(columns * columns, axis=1), gram)
+
+    def cache(self, w: Array) -> Array:
+        if self.gram is None:
+            return self.y - times(w, self.columns)
+        return self.gram[1] - times(self.gram[0], w)
+
+    def correlations(self, cache: Array) -> Array:
+        return times(self.columns, cache) if self.gram is None else cache
+
+    def loss(self, w: Array, cache: Array) -> Array:
+        if self.gram is None:
+            return jnp.sum(cache * cache) / 2
+        return jnp.maximum(jnp.sum(self.y * self.y) - jnp.sum(w * (self.gram[1] + cache)), 0) / 2
+
+    def rise(self, old: tuple[Array, Array], new: tuple[Array, Array]) -> Array:
+        """Of the loss between two `(w, cache)`, without the rounding of either loss."""
+        change = new[1] - old[1] if self.gram is None else old[0] - new[0]
+        return jnp.sum(change * (old[1] + new[1])) / 2
+
+
+class ShrinkageState(NamedTuple):
+    report: Report
+    iterate: Array
+    cache: Array
+    correlations: Array
+    patience: Patience
+
+
+def method_of(data: Squares, l1: Array, l2: Array) -> optax.GradientTransformationExtraArgs:
+    def init(w: Array) -> ShrinkageState:
+        cache = data.cache(w)
+        patience = Patience.begun(w)
+        return ShrinkageState(protocol.unstarted(w), w, cache, data.correlations(cache), patience)
+
+    def update(
+        updates: Array, state: ShrinkageState, params: Array, *, tol: Array | None, **_: Any
+    ) -> tuple[Array, ShrinkageState]:
+        w = _descended(data, l1, l2, state)
+        cache = data.cache(w)
+        new = state._replace(iterate=w, cache=cache, correlations=data.correlations(cache))
+        return w - params, _judged(data, l1, l2, new, tol)
+
+    def value(w: Array, _: Any) -> Array:
+        return data.loss(w, data.cache(w)) + penalty(w, l1, l2)
+
+    def optimality(w: Array, _: Any) -> Array:
+        free = w != 0
+        slopes = -data.correlations(data.cache(jnp.where(free, w, 0))) + l2 * w + l1 * jnp.sign(w)
+        return jnp.where(
+            free, slopes, lax.stop_gradient(jnp.where(data.norms > 0, data.norms, 1)) * w
+        )
+
+    goal = Goal(optimality, value, stationary=True, own_problem=True, uneven=True)
+    return protocol.seeking(goal, init, update)
+
+
+def penalty(w: Array, l1: Array, l2: Array) -> Array:
+    return jnp.sum(w * (l1 * jnp.sign(w) + l2 * w / 2))
+
+
+def _judged(
+    data: Squares, l1: Array, l2: Array, state: ShrinkageState, tol: Array | None
+) -> ShrinkageState:
+    """The dual point is the residual, with the ridge's rows, shrunk until it is feasible."""
+    w, eps = state.iterate, float(jnp.finfo(state.iterate.dtype).eps)
+    slopes, smooth = state.correlations - l2 * w, data.loss(w, state.cache) + penalty(w, 0 * l1, l2)
+    fitted = jnp.sqrt(jnp.sum(data.y * data.y) + jnp.sum(data.norms * w * w))
+    # Without this, no point would be feasible for an `l1` of 0, or one below the rounding.
+    blur = 4 * eps * (jnp.sqrt(data.norms) * fitted + l1)
+    steepest = jnp.where(jnp.abs(slopes) > l1 + blur, jnp.abs(slopes), l1).max()
+    share = jnp.where(steepest > l1, safe_divide(l1, steepest), 1)
+    terms = jnp.abs(w * (l1 * jnp.sign(w) - share * slopes))
+    gap, value = (1 - share) ** 2 * smooth + terms.sum(), smooth + penalty(w, l1, 0 * l2)
+
+    patience = state.patience.after(gap, -value, eps)
+    if tol is None:
+        solved = gap <= max(1e-9, 30 * eps) * value
+        solved |= (share == 1) & jnp.all(terms <= blur * jnp.abs(w))
+        solved |= patience.spent & (gap <= eps**0.5 * value)
+    else:
+        solved = gap <= tol
+    status = first_status(
+        (jnp.isnan(l1 + l2), Status.INVALID_INPUT),
+        (~jnp.isfinite(gap + value + slopes.sum()), Status.NONFINITE),
+        (solved, Status.CONVERGED),
+        (patience.spent, Status.STALLED),
+    )
+    return state._replace(report=Report(value, gap, status), patience=patience)
+
+
+def _working_set(data: Squares, l1: Array, state: ShrinkageState) -> tuple[Array, Array]:
+    """Newcomers are at most about as many as the members, since most would leave again."""
+    members = state.iterate != 0
+    gains = safe_divide(jnp.abs(state.correlations) - l1, jnp.sqrt(data.norms))
+    gains, room = jnp.where(members, 0, jnp.maximum(gains, 0)), members.sum() + 20
+    top = gains.max()
+    least = lax.while_loop(
+        lambda least: jnp.sum(gains > least) > room,
+        lambda least: jnp.maximum(least + (top - least) / 8, least * 1.001),
+        jnp.zeros_like(top),
+    )
+    return true_first(members | (gains > least) | ((gains == top) & (top > 0)))
+
+
+def _descended(data: Squares, l1: Array, l2: Array, state: ShrinkageState) -> Array:
+    order, count = _working_set(data, l1, state)
+    rows = data.columns if data.gram is None else data.gram[0]
+    reaches, sizes = safe_divide(jnp.ones_like(data.norms), data.norms + l2), jnp.sqrt(data.norms)
+
+    def step(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (w, cache), j = carry, order[turn]
+        correlation = jnp.sum(rows[j] * cache) if data.gram is None else cache[j]
+        new = soft_threshold(correlation + data.norms[j] * w[j], l1) * reaches[j]
+        return w.at[j].set(new), cache - (new - w[j]) * rows[j]
+
+    def sweep(point: tuple[Array, Array], _: None) -> tuple[Any, Any]:
+        point = lax.fori_loop(jnp.int32(0), count, step, point)
+        return point, point
+
+    def round_of(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        rounds, start, first, _ = carry
+        last, (ws, caches) = lax.scan(sweep, start, length=_SWEEPS)
+        moves = jnp.diff(ws, axis=0, prepend=start[0][None]) * sizes[None]
+        shares = _mixture(moves)
+        leap = tuple(own[-1] + times(shares, own - own[-1:]) for own in (ws, caches))
+        step = leap[0] - last[0]
+        rise = data.rise(last, leap) + l2 * jnp.sum(step * (last[0] + step / 2))
+        rise += l1 * jnp.sum(jnp.abs(leap[0]) - jnp.abs(last[0]))
+        first = jnp.where(rounds == 0, jnp.abs(moves[0]).max(), first)
+        going = (jnp.abs(moves[-1]).max() > _FALL * first) & (rounds + 1 < _MOST_ROUNDS)
+        # The last word is a sweep's, whose zeros are exact.
+        return rounds + 1, trees.select(going & (rise < 0), leap, last), first, going
+
+    start = jnp.int32(0), (state.iterate, state.cache), jnp.zeros_like(l1), count > 0
+    return lax.while_loop(lambda carry: carry[3], round_of, start)[1][0]
+
+
+def _mixture(moves: Array) -> Array:
+    """The shares, with a sum of 1, of the shortest mixture of the moves (Anderson, 1965)."""
+    products = jnp.sum(moves[:, None] * moves[None], axis=2)
+    eye = jnp.eye(len(moves), dtype=moves.dtype)
+    system = safe_divide(products, jnp.trace(products)) + 10 * jnp.finfo(moves.dtype).eps * eye
+    # Gauss-Jordan, since a LAPACK call would break XLA's single kernel for the loop.
+    table = jnp.concatenate([system, jnp.ones_like(eye[:, :1])], axis=1)
+
+    def eliminated(i: Array, table: Array) -> Array:
+        row = table[i] / table[i, i]
+        return (table - table[:, i, None] * row[None]).at[i].set(row)
+
+    shares = lax.fori_loop(0, len(moves), eliminated, table)[:, -1]
+    return shares / shares.sum()

@@ -1,0 +1,165 @@
+"""The lasso and the elastic net."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_ext._src.alternating import shrinkage
+from optax_ext._src.alternating.shrinkage import Squares
+from optax_ext._src.core import checks, datasets
+from optax_ext._src.core.linalg import times
+from optax_ext._src.core.numerics import safe_sqrt
+from optax_ext._src.core.protocol import first_status
+from optax_ext._src.core.solution import Solution
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import Scalar
+from optax_ext._src.drivers.solve import solve
+
+# Features. XᵀX costs a pass over the rows for each, which one fit repays only if they are few.
+_MOST_FOR_GRAM, _MOST_FOR_GRAM_OF_PATH = 300, 3000
+
+
+class LinearModel(NamedTuple):
+    """A prediction is `x @ coef + intercept`."""
+
+    coef: Array
+    intercept: Array
+
+    def predict(self, x: Any) -> Array:
+        """Shape (rows,), or for a path (penalties, rows)."""
+        x = jnp.asarray(datasets.matrix("x", x, self.coef.shape[-1]), self.coef.dtype)
+        return times(self.coef, x.T) + self.intercept[..., None]
+
+
+class Penalties(NamedTuple):
+    """The `aux` of `lasso` and `lasso_path`."""
+
+    l1: Array
+    l1_max: Array  # The least `l1` at which every coefficient is 0.
+
+
+class _Data(NamedTuple):
+    x: Array
+    y: Array
+    weights: Array
+    l2: Any
+    tol: Any
+    max_steps: Any
+
+    @classmethod
+    def checked(cls, x: Any, y: Any, weights: Any, l2: Any, tol: Any, max_steps: Any) -> "_Data":
+        x = datasets.matrix("x", x)
+        y, weights = datasets.column("y", y, len(x)), datasets.weights(weights, (len(x),))
+        l2 = checks.scalar("l2", checks.nonnegative("l2", l2))
+        return cls(x, y, weights, l2, *checks.stopping(tol, max_steps))
+
+
+def lasso(
+    x: Any,
+    y: Any,
+    l1: Scalar,
+    *,
+    l2: Scalar = 0.0,
+    weights: Any = None,
+    intercept: bool = True,
+    tol: Scalar | None = None,
+    max_steps: int = 1000,
+) -> Solution:
+    """Minimises `mean((y − x·coef − intercept)²) / 2 + l1 ‖coef‖₁ + l2 ‖coef‖² / 2`.
+
+    scikit-learn's `alpha` is `l1 + l2`, and its `l1_ratio` is `l1 / alpha`.
+
+    Args:
+        x: Shape (rows, features). They are not rescaled, so their units matter to the penalty.
+        y: Shape (rows,).
+        l1: One number. For many, `lasso_path` is quicker.
+        l2: Above 0, this is the elastic net.
+        weights: One for each row, for a weighted mean. 0 leaves it out, as for a validation fold.
+        intercept: Whether to fit one. It is not penalised.
+        tol: A bound on the duality gap. By default 1e-9 of the value in float64, 4e-6 in float32.
+        max_steps: Each is up to 100 sweeps over the coefficients that are not 0.
+
+    Returns:
+        A `Solution` whose `params` is a `LinearModel` with exact zeros, and whose `residual` is the
+        duality gap: no model has a lower value than `value - residual`.
+
+    Example:
+        >>> fit = ox.models.lasso([[-1, 0.1], [0, -0.2], [1, 0.1]], [0.0, 2.0, 6.0], 0.5)
+        >>> fit.params.coef.round(4).tolist()
+        [2.25, 0.0]
+    """
+    if np.ndim(l1):
+        raise ValueError(f"l1 must be one number, got shape {np.shape(l1)}. Use lasso_path.")
+    data, l1 = _Data.checked(x, y, weights, l2, tol, max_steps), checks.nonnegative("l1", l1)
+    return _fitted(data, l1, bool(intercept), relative=False)
+
+
+def lasso_path(
+    x: Any,
+    y: Any,
+    l1: Any = None,
+    *,
+    l2: Scalar = 0.0,
+    weights: Any = None,
+    intercept: bool = True,
+    tol: Scalar | None = None,
+    max_steps: int = 1000,
+) -> Solution:
+    """`lasso` for each of a vector of `l1`, from the largest down, each from the last solution.
+
+    By default they are 100 values, from `l1_max` to a thousandth of it in equal ratios. Every array
+    of the result has a leading axis in the order of `l1`, and `aux.l1` holds the values.
+
+    Example:
+        >>> path = ox.models.lasso_path([[-1.0], [1.0]], [-3.0, 3.0], [4.0, 2.0, 0.5])
+        >>> path.params.coef.round(4).tolist()
+        [[0.0], [1.0], [2.5]]
+    """
+    data = _Data.checked(x, y, weights, l2, tol, max_steps)
+    if l1 is None:
+        return _fitted(data, np.geomspace(1, 1e-3, 100), bool(intercept), relative=True)
+    l1 = checks.nonnegative("l1", jnp.asarray(l1) if checks.is_traced(l1) else l1)
+    if np.ndim(l1) != 1 or not np.size(l1):
+        raise ValueError(f"l1 must be a vector of at least one number, got shape {np.shape(l1)}.")
+    return _fitted(data, l1, bool(intercept), relative=False)
+
+
+@functools.partial(jax.jit, static_argnames=("intercept", "relative"))
+def _fitted(data: _Data, l1: Any, intercept: bool, *, relative: bool) -> Solution:
+    dtype = datasets.working_type(data.x, data.y)
+    x, y, weights, l2, l1 = (jnp.asarray(own, dtype) for own in (*data[:4], l1))
+    shares = weights / weights.sum()
+    (x, x_centre), (y, y_centre) = (_centred(own, shares, intercept) for own in (x, y[:, None]))
+    most = _MOST_FOR_GRAM_OF_PATH if l1.ndim else _MOST_FOR_GRAM
+    squares = Squares.of(x.T, y[:, 0], with_gram=x.shape[1] <= min(len(x), most))
+    largest = jnp.abs(squares.correlations(squares.cache(jnp.zeros_like(x_centre)))).max()
+    l1 = l1 * largest if relative else l1
+
+    def fit(start: Array, l1: Array) -> tuple[Array, Solution]:
+        method = shrinkage.method_of(squares, l1, l2)
+        found = solve(method, start, tol=data.tol, max_steps=data.max_steps)
+        coef = found.params
+        model = LinearModel(coef, y_centre[0] - times(coef, x_centre))
+        status = first_status((~(shares >= 0).all(), Status.INVALID_INPUT), (True, found.status))
+        found = found._replace(params=model, aux=Penalties(l1, largest), status=status, state=None)
+        return jnp.where(jnp.isfinite(coef).all(), lax.stop_gradient(coef), start), found
+
+    if not l1.ndim:
+        return fit(jnp.zeros_like(x_centre), l1)[1]
+    order = jnp.argsort(-l1)
+    path = lax.scan(fit, jnp.zeros_like(x_centre), l1[order])[1]
+    return jax.tree.map(lambda leaf: leaf[jnp.argsort(order)], path)
+
+
+def _centred(columns: Array, shares: Array, intercept: bool) -> tuple[Array, Array]:
+    """Weighted too. They are measured from a row first, so a constant column becomes exactly 0."""
+    roots = safe_sqrt(shares)[:, None]
+    if not intercept:
+        return roots * columns, jnp.zeros_like(columns[0])
+    origin = lax.stop_gradient(columns[jnp.argmax(shares)])
+    mean = times(shares, columns - origin[None])
+    return roots * (columns - origin[None] - mean[None]), origin + mean

@@ -1,0 +1,195 @@
+"""Support vector classification."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_ext._src.alternating import box_quadratic
+from optax_ext._src.alternating.box_quadratic import Climber, Region
+from optax_ext._src.alternating.pairs import Pairs
+from optax_ext._src.alternating.singles import Singles
+from optax_ext._src.alternating.smo import stored
+from optax_ext._src.core import checks, datasets
+from optax_ext._src.core.linalg import times
+from optax_ext._src.core.protocol import first_status
+from optax_ext._src.core.solution import Solution
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import Scalar
+from optax_ext._src.drivers import implicit
+from optax_ext._src.drivers.solve import solve
+from optax_ext._src.linesearch.box import Box
+from optax_ext._src.models import kernels
+from optax_ext._src.models.kernels import Kernel
+
+_MOST_STORED = 4_000  # Rows. Their kernel matrix takes 128 MB in float64.
+_MOST_PAIRED = 1_000  # Rows of a linear problem.
+_BATCH = 64  # New rows, whose kernel with the training rows is held at once.
+
+
+class SVM(NamedTuple):
+    """A fitted support vector machine. It is a pytree, and holds all that a prediction needs."""
+
+    coef: Array | None  # (features,). None unless the kernel is linear.
+    dual_coef: Array  # (rows,): α times the label's sign. 0 except at the support vectors.
+    intercept: Array
+    labels: Array  # The negative and the positive one.
+    rows: Array | None  # The training rows. None for the linear kernel.
+    kernel: Kernel | None
+
+    def decision_function(self, x: Any) -> Array:
+        """Positive for the label 1, and ±1 on the margin."""
+        if self.intercept.ndim:
+            raise ValueError("This SVM is a batch of models: call its methods under jax.vmap.")
+        own: Any = self.coef if self.rows is None else self.rows
+        return _decisions(self, jnp.asarray(datasets.matrix("x", x, own.shape[-1]), own.dtype))
+
+    def predict(self, x: Any) -> Array:
+        """Labels like those that it was trained on."""
+        return jnp.where(self.decision_function(x) > 0, self.labels[1], self.labels[0])
+
+
+@jax.jit
+def _decisions(model: Any, x: Array) -> Array:
+    if model.kernel is None:
+        return times(x, model.coef) + model.intercept
+    origin = model.kernel.origin(model.rows)
+    rows, padded = model.rows - origin, jnp.pad(x - origin, ((0, -len(x) % _BATCH), (0, 0)), "edge")
+    batch = jax.checkpoint(lambda own: times(model.kernel(own, rows), model.dual_coef))
+    found = lax.map(batch, padded.reshape(-1, _BATCH, x.shape[1]))
+    return found.ravel()[: len(x)] + model.intercept
+
+
+def svm(
+    x: Any,
+    y: Any,
+    *,
+    C: Scalar = 1.0,
+    kernel: str | Callable[[Array, Array], Array] | None = None,
+    gamma: Scalar | None = None,
+    degree: int = 3,
+    coef0: Scalar = 0.0,
+    weights: Any = None,
+    tol: Scalar | None = None,
+    max_steps: int = 20_000,
+) -> Solution:
+    """Minimises `‖w‖² / 2 + C Σ weightᵢ max(0, 1 − yᵢ f(xᵢ))`, with an unpenalised intercept.
+
+    It solves the dual: by `smo`, or for a linear problem of over 1,000 rows by dual coordinate
+    ascent. Over 4,000 rows, it computes the kernel as needed and holds no n × n matrix.
+
+    Args:
+        x: Shape (rows, features). Scale the features alike, or the solve can be very slow.
+        y: Labels 0 and 1, or −1 and 1.
+        C: The cost of the hinge loss.
+        kernel: None or `"linear"`; `"rbf"`, which is `exp(−gamma ‖a − b‖²)`; `"poly"`, which is
+            `(gamma a·b + coef0)^degree`; or a function `kernel(a, b)` of two rows.
+        gamma: By default 1 / (features × the variance of all of `x`), as in scikit-learn.
+        degree: Of `"poly"`.
+        coef0: Of `"poly"`.
+        weights: One for each row. A weight of 0 leaves the row out, as for a validation fold.
+        tol: A bound on the duality gap. By default 1e-7 of the value in float64, 1e-5 in float32.
+        max_steps: As in `minimize`.
+
+    Returns:
+        A `Solution` whose `params` is an `SVM`, whose `value` is the objective above, and whose
+        `residual` is the duality gap: no model has a lower value than `value - residual`.
+
+    Example:
+        >>> fit = ox.models.svm([[0.0], [1.0], [3.0], [5.0]], [0, 0, 1, 1])
+        >>> fit.params.decision_function([[2.5], [0.0]]).round(4).tolist()
+        [0.5, -2.0]
+    """
+    x = datasets.matrix("x", x)
+    y, weights = datasets.column("y", y, len(x)), datasets.weights(weights, (len(x),))
+    _check_labels(y, weights)
+    if callable(kernel):
+        own = kernel if isinstance(kernel, jax.tree_util.Partial) else jax.tree_util.Partial(kernel)
+        chosen = Kernel("custom", function=own)
+    else:
+        chosen = _named("linear" if kernel is None else kernel, gamma, degree, coef0)
+    if gamma is not None and chosen.name in ("linear", "custom"):
+        raise ValueError('gamma is for kernel="rbf" or "poly": give one of those, or no gamma.')
+    cost = checks.scalar("C", checks.positive("C", C))
+    return _fitted(x, y, weights, cost, chosen, *checks.stopping(tol, max_steps))
+
+
+def _named(name: str, gamma: Any, degree: int, coef0: Any) -> Kernel:
+    checks.choice("kernel", name, kernels.NAMES)
+    gamma = None if gamma is None else checks.scalar("gamma", checks.positive("gamma", gamma))
+    if name != "poly":
+        return Kernel(name, gamma=gamma)
+    coef0 = checks.scalar("coef0", datasets.finite("coef0", coef0))
+    return Kernel(name, checks.size("degree", degree), gamma, coef0)
+
+
+def _check_labels(y: Any, weights: Any) -> None:
+    if checks.is_traced(y):
+        return
+    labels = set(np.unique(y).tolist())
+    if not (labels <= {0, 1} or labels <= {-1, 1}):
+        raise ValueError(
+            f"y must hold the labels 0 and 1, or -1 and 1, got {sorted(labels)[:8]}. To tell one "
+            "class from the rest, pass y == label."
+        )
+    if len(present := np.unique(y if checks.is_traced(weights) else y[weights > 0])) < 2:
+        raise ValueError(f"y must hold two classes, but every row that counts is {present[0]:g}.")
+
+
+@jax.jit
+def _fitted(
+    x: Array, y: Array, weights: Array, cost: Array, kernel: Kernel, tol: Any, max_steps: Any
+) -> Solution:
+    dtype = datasets.working_type(x)
+    x, weights, positive = x.astype(dtype), weights.astype(dtype), y > 0
+    limits, shares = jnp.asarray(cost, dtype) * weights, weights / weights.sum()
+    box = Box(jnp.where(positive, 0, -limits), jnp.where(positive, limits, 0))
+    region = Region(jnp.where(positive, jnp.ones((), dtype), -1), box, jnp.zeros((), dtype))
+    kernel, centre = _completed(kernel, x, shares), times(shares, x)
+    # With a free intercept, a linear problem is the same from any origin, and quickest from this.
+    rows = x - (centre if kernel.name == "linear" else kernel.origin(x))[None]
+    climber = _climber(kernel, rows)
+    method = box_quadratic.method_of("svm", lambda _: region, lambda _: climber)
+    found = solve(method, jnp.zeros(len(x), dtype), tol=tol, max_steps=max_steps)
+
+    beta, success = found.params, found.success
+    intercept = implicit.following(
+        found.state.multiplier,
+        success,
+        lambda: region.multiplier(beta, region.linear - climber.times(beta)),
+    )
+    labels = jnp.array([y.min(), 1], jnp.int32)
+    if kernel.name == "linear":
+        coef = times(beta, rows)
+        model = SVM(coef, beta, intercept - times(coef, centre), labels, None, None)
+    else:
+        model = SVM(None, beta, intercept, labels, x, kernel)
+    sound = jnp.all((y == 1) | (y == y.min())) & ((y.min() == 0) | (y.min() == -1))
+    sound &= (box.lower < 0).any() & (box.upper > 0).any()
+    status = first_status(
+        (~sound, Status.INVALID_INPUT),
+        (~jnp.isfinite(x).all(), Status.NONFINITE),
+        (True, found.status),
+    )
+    return found._replace(params=model, value=found.value + found.residual, status=status)
+
+
+def _completed(kernel: Kernel, x: Array, shares: Array) -> Kernel:
+    if kernel.function is not None or kernel.name == "linear":
+        return kernel
+    if kernel.gamma is None:
+        spread = times(shares, jnp.square(x - times(shares, x).mean())).sum()
+        kernel = dataclasses.replace(kernel, gamma=1 / jnp.where(spread == 0, 1, spread))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, x.dtype), kernel)
+
+
+def _climber(kernel: Kernel, x: Array) -> Climber:
+    if kernel.name == "linear" and len(x) > _MOST_PAIRED:
+        return Singles(x, jnp.sum(x * x, axis=1))
+    if len(x) <= _MOST_STORED:
+        return stored(kernel(x, x))
+    return Pairs(lambda rows, columns: kernel(x[rows], x if columns is None else x[columns]))
