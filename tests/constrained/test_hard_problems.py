@@ -93,6 +93,15 @@ CASES = {
     "a trial outside the domain": Case(
         lambda x, y: x - log(x) / 100 + y * y, (0.9, 0), (0.01, 1), lambda x, y: [y - 1]
     ),
+    "one huge cost": Case(
+        lambda x, y: 1e6 * x + (y - 3) ** 4 + y, (1, 0), (0, 3 - 0.25 ** (1 / 3)), lower=(0, 0)
+    ),
+    "variables of unlike sizes": Case(
+        lambda x, y: square(x / 1e3, y * 1e3),
+        (0, 0),
+        (1e3, 1e-3),
+        lambda x, y: [x / 1e3 + y * 1e3 - 2],
+    ),
     "NaN in the objective": Case(lambda x, y: nan * x, (1, 2), ox.Status.NONFINITE),
     "NaN in a constraint": Case(square, (1, 2), ox.Status.NONFINITE, ineq=lambda x, y: [nan * x]),
     "crossed bounds": Case(square, (0, 0), ox.Status.INVALID_INPUT, lower=(1, 0), upper=(0, 1)),
@@ -111,6 +120,10 @@ SPECIAL = {
         ineq=lambda x, y: [y - (1 - x) ** 3],
         lower=(0, 0),
     ),
+    "a small solution": Case(
+        lambda x, y: x + 2 * y, (1, 1), (1e-5, 0), lambda x, y: [x + y - 1e-5], lower=(0, 0)
+    ),
+    "padding": Case(square, (3, 0), (1, 1), ineq=lambda x, y: [2 - x - y, 0 * x]),
     "a logarithm at its bound": Case(lambda x, y: log(x) + y * y, (1, 1), UNBOUNDED, lower=(0, 0)),
 }
 ALL = CASES | SPECIAL
@@ -167,6 +180,11 @@ def test_ends_with_the_right_status_at_the_right_point(solve, dtype, method, sub
     found = solve("a start on a bound")
     assert found.success
     np.testing.assert_allclose(found.params, (0, 1), atol=1e-6 if dtype == "float32" else 1e-10)
+
+    found = solve("a small solution")
+    assert found.success
+    np.testing.assert_allclose(found.params * 1e5, (1, 0), atol=1e-2)
+    np.testing.assert_allclose(ox.multipliers(solve("padding")).ineq, (2, 0, 0), 1e-3)
 
     found = solve("a cusp")
     assert not found.success or abs(found.value - 1) < (0.1 if dtype == "float32" else 0.01)

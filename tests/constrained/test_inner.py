@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.mark.parametrize(
-    "inner", [ox.newton(), optax.lbfgs(), optax.adam(0.02), ox.sgd(0.1)], ids=range(4)
+    "inner", [ox.newton(), optax.lbfgs(), optax.adam(0.02), optax.MultiSteps(ox.sgd(0.1), 2)]
 )
 def test_any_inner_optimizer_finds_the_solution_and_its_multipliers(inner, x64):
     target = np.array([0.9, 0.5, -1.0, 2.0])

@@ -118,3 +118,14 @@ def test_holds_no_square_matrix_of_the_parameters():
     check = jax.jit(lambda x: ox.kkt(jnp.sum, x, eq=lambda x: x.reshape(10, -1).sum(axis=1)))
     point = jnp.zeros(100_000)
     assert check.lower(point).compile().memory_analysis().temp_size_in_bytes < 200 * point.nbytes
+
+
+def test_neither_small_parameters_nor_a_huge_cost_excuse_a_wrong_point():
+    def satisfied(point, costs):
+        keywords = {"eq": lambda x: x.sum() - np.sum(point), "lower": 0.0}
+        return ox.kkt(lambda x: jnp.array(costs) @ x, jnp.array(point), **keywords).satisfied
+
+    assert not satisfied(np.full(1000, 1e-3), np.linspace(1, 2, 1000))
+    for size, cost in [(1e-5, 3.0), (1.0, 1e6)]:
+        assert satisfied([size, 0, 0], [1, 2, cost])
+        assert not satisfied([0, size, 0], [1, 2, cost])

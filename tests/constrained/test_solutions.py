@@ -184,3 +184,18 @@ def test_memory_of_the_augmented_lagrangian_is_linear():
     assert found.success
     assert_close(found.params, np.ones(100_000), 1e-7)
     assert_close(ox.multipliers(found).eq, np.full(100, -1000 * np.sinh(1)), 1e-6)
+
+
+def test_interior_point_steers_a_long_trajectory_in_float32():
+    """The matrix is too large for elimination, and some parameters are 0 but for rounding."""
+    steps = 50
+
+    def eq(p):
+        x, u = p
+        return jnp.diff(x, axis=0) - jnp.stack([x[:-1, 1], u], 1) / steps, x[0] - far, x[-1]
+
+    far, start = np.float32([0.1, 0]), (np.zeros((steps + 1, 2), "f"), np.zeros(steps, "f"))
+    found = ox.minimize(lambda p: jnp.mean(p[1] ** 2), start, ox.interior_point(eq=eq))
+    assert found.success
+    assert found.value.dtype == jnp.float32
+    assert_close(found.value, 0.12 / (1 - steps**-2))

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.alternating.patience import Patience
 from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.linalg import flat, norm, unflat
 from optax_ext._src.core.numerics import safe_divide
+from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import Goal, Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_ext._src.alternating.patience import Patience
 from optax_ext._src.core import convergence, trees
+from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree

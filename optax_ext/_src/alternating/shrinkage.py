@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.alternating.patience import Patience
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.linalg import times
 from optax_ext._src.core.masks import true_first
 from optax_ext._src.core.numerics import safe_divide, soft_threshold
+from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import Goal, Report, first_status
 from optax_ext._src.core.status import Status
 

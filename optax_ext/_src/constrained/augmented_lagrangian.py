@@ -14,6 +14,7 @@ from optax_ext._src.constrained.subproblems import Subproblems
 from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.types import PyTree, Scalar
 from optax_ext._src.drivers.layout import Layout
+from optax_ext._src.linesearch.box import Box
 from optax_ext._src.second_order.lbfgs import lbfgs
 from optax_ext._src.second_order.lbfgsb import lbfgsb
 
@@ -33,7 +34,7 @@ def augmented_lagrangian(
     `inner` minimises `f + y·c + ρ c² / 2`, and the multipliers `y` move by `ρ c`. It needs only
     gradients, and holds no matrix. Its residual is the largest error in the KKT conditions.
 
-    If `inner` ends in a line search, one update is a whole minimisation, of up to 1,000 inner
+    If `inner` ends in a line search, one update is a whole minimisation, of up to 5,000 inner
     steps, and needs `value_fn`. Otherwise, as with Adam, one update is one inner step from the
     incoming gradient of `f`, and the constraints may be estimates from a minibatch.
 
@@ -62,15 +63,15 @@ def augmented_lagrangian(
     constraints = Constraints.checked(eq, ineq, lower, upper)
     penalty = checks.scalar("penalty", checks.positive("penalty", penalty))
     bounded = lower is not None or upper is not None
-    if inner is None:
-        chosen: Any = lbfgsb(lower, upper) if bounded else lbfgs()
-    else:
-        chosen = _checked(inner)
+    chosen = lbfgs() if inner is None else _checked(inner)
+
+    def within(box: Box) -> optax.GradientTransformation:
+        return lbfgsb(*box) if bounded and inner is None else chosen
 
     def method(params: PyTree, args: tuple[Any, ...]) -> Subproblems | DualAscent:
         problem, layout = constraints.on(params, args), Layout(chosen.init(params), params)
         if layout.searches or layout.reports:
-            return Subproblems(problem, chosen, bounded and inner is not None)
+            return Subproblems(problem, within, bounded and inner is not None)
         return DualAscent(problem, chosen)
 
     def init(params: PyTree, args: tuple[Any, ...]) -> PyTree:
@@ -101,13 +102,13 @@ def augmented_lagrangian(
     return goal.method(constraints, init, update, args_like, dense=False)
 
 
-def _checked(inner: Any) -> optax.GradientTransformation:
-    if not isinstance(inner, optax.GradientTransformation):
+def _checked(inner: Any) -> Any:
+    if not isinstance(inner, optax.GradientTransformation | optax.MultiSteps):
         raise TypeError(f"inner must be an optimizer such as optax.adam(1e-3), got {inner!r}.")
     sought = getattr(inner, "goal", None)
-    if sought is not None and (sought.own_problem or sought.constrained is not None):
+    if sought is not None and (sought.own_problem or sought.project is not None):
         raise TypeError(
             "inner must minimise the objective that it is given, as ox.lbfgs() does, but this one "
-            "carries a problem or constraints of its own."
+            "carries a problem, constraints or bounds of its own."
         )
     return inner

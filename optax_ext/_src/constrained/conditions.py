@@ -17,6 +17,7 @@ from optax_ext._src.core import trees
 from optax_ext._src.core.types import PyTree
 
 _PROBES = 4
+_FADED = 1e-3
 
 
 class Linearised(NamedTuple):
@@ -76,6 +77,10 @@ def errors(problem: Problem, at: Linearised, duals: Duals, slope: PyTree = None)
     )
 
 
+def typical_size(params: PyTree, least: Array | float) -> Array:
+    return jnp.clip(trees.max_norm(params), least, 1)
+
+
 class Accuracy(NamedTuple):
     relative: Array
     floor: Array  # The share of the largest gradient term that is taken for rounding in the others.
@@ -93,8 +98,14 @@ class Accuracy(NamedTuple):
         return cls(*(jnp.where(lenient, jnp.asarray(a, dtype), b) for a, b in pairs))
 
     def sizes(self, params: PyTree, extent: PyTree) -> PyTree:
+        """An extent may be that of a distant start, or rounding alone. The others bound it."""
+        widest = trees.max_norm(extent)
+        typical = typical_size(params, _FADED * jnp.where(widest > 0, widest, 1))
+
         def size(x: Array, extent: Array) -> Array:
-            return jnp.abs(x) + self.vanished.astype(x.dtype) * jnp.where(extent > 0, extent, 1)
+            own = typical.astype(x.dtype)
+            own = jnp.where(extent > 0, jnp.clip(extent, _FADED * own, own), own)
+            return jnp.abs(x) + self.vanished.astype(x.dtype) * own
 
         return jax.tree.map(size, params, extent)
 
@@ -187,7 +198,8 @@ def judged(
     `unit` is the objective's.
     """
     slack = problem.is_ineq & (-at.values > accuracy.reach(scales.spans, tol))
-    rows = jnp.where(slack | (trees.max_norm(at.grad) == 0), 0, rows)
+    # Any multiplier fits a constraint such as 0 ≤ 0, which pads a batch.
+    rows = jnp.where(slack | (scales.spans == 0) | (trees.max_norm(at.grad) == 0), 0, rows)
     slope = at.slope(rows)
     duals = with_bounds(problem, at.params, rows, slope, scales, accuracy, tol)
     missed = share(jnp.abs(problem.excess(at.values)), accuracy.allowed(scales.spans)).max()
@@ -226,7 +238,12 @@ def unbalanced(
     params: PyTree, slope: PyTree, duals: Duals, scales: Scales, accuracy: Accuracy
 ) -> Array:
     """The error in stationarity, as a multiple of what is allowed."""
-    floor = accuracy.floor * trees.largest(jnp.multiply, scales.terms, scales.sizes)
+
+    def shared(terms: Array, size: Array, low: Array, high: Array) -> Array:
+        """What a bound takes up, such as a huge cost, does not reach the other parameters."""
+        return jnp.where(low + high > terms / 100, 0, terms * size)
+
+    floor = accuracy.floor * trees.largest(shared, scales.terms, scales.sizes, *duals[1:])
     # Large multipliers that cancel have large terms, which must not excuse any gradient.
     ceiling = jnp.sqrt(accuracy.relative) * scales.force
 

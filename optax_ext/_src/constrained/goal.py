@@ -32,7 +32,8 @@ def method(
         problem = constraints.on(params, args)
         found = conditions.violation(problem, params, problem.values(params))
         # Or a feasible start would rank above a point that all but solves the problem.
-        return jnp.where(found <= max(1e-6, float(problem.precision().eps) ** 0.5), 0, found)
+        slight = max(1e-6, float(problem.precision().eps) ** 0.5)
+        return jnp.where(found <= slight * conditions.typical_size(params, 1e-3), 0, found)
 
     def residual(params: PyTree, grad: PyTree, state: Any, *args: Any) -> Array:
         problem = constraints.on(params, args)
@@ -52,6 +53,7 @@ def method(
         lambda params, value, *args: value,
         project=project,
         jacobian="reverse" if dense else None,
+        uneven=True,
         constrained=Constrained(
             violation, residual, resumed, functools.partial(_saddle, constraints)
         ),

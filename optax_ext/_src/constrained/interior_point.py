@@ -159,7 +159,8 @@ def _advanced(
     terms = unflat(own + times(moved.slopes.T, jnp.abs(rows)), params)
     scales = Scales(unflat(sizes, params), terms, times(moved.slopes, sizes), jnp.max(own * sizes))
     verdict = conditions.judged(problem, at, rows, scales, before.units.value, accuracy, tol)
-    stride, residual = jnp.max(jnp.abs(moved.x - x) / sizes), verdict.errors.residual
+    roomy = flat(Accuracy.of(precision, True, problem.dtype).sizes(at.params, watch.extent))
+    stride, residual = jnp.max(jnp.abs(moved.x - x) / roomy), verdict.errors.residual
     if tol is None:
         # The scales are those of the last point, so they hold only after a short step.
         solved = verdict.solved & ((stride <= 0.1) | (residual == 0))

@@ -87,7 +87,9 @@ def _report(
     value, grad = jax.value_and_grad(objective)(params, *args)
     at = conditions.linearised(problem, params, value, grad)
     accuracy = Accuracy.of(problem.precision(value), True, problem.dtype)
-    sizes = jax.tree.map(lambda x: jnp.abs(x) + 1, params)
+    # A point that is all near 0 shows no scale, and may be a solution at 0 but for rounding.
+    typical = conditions.typical_size(params, jnp.maximum(1e-7 / accuracy.relative, 1e-3))
+    sizes = jax.tree.map(lambda x: jnp.abs(x) + typical.astype(x.dtype), params)
 
     def scales_of(rows: Array) -> Scales:
         return conditions.probed(problem, lambda x: jax.grad(objective)(x, *args), at, rows, sizes)
@@ -108,6 +110,12 @@ def _report(
     scales, errors = scales_of(duals.rows), conditions.errors(problem, at, duals)
     if tol is None:
         holds = _holds(problem, at, duals, slacks, scales, accuracy)
+        # Many small products can add up to much of the value.
+        gap = trees.total(lambda y, gap: jnp.abs(y * jnp.where(y == 0, 0, gap)), duals, gaps)
+        work = scales.force + trees.total(lambda g, x: jnp.abs(g * x), grad, params)
+        holds = holds._replace(
+            complementarity=holds.complementarity & (gap <= 10 * accuracy.relative * work)
+        )
     else:
         holds = Holds(*(error <= tol for error in errors))
     holds = holds._replace(stationarity=holds.stationarity & jnp.isfinite(value))

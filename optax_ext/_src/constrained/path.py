@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from optax_ext._src.constrained import filter, newton_system, restoration
 from optax_ext._src.constrained.barrier import Barrier, Derivatives, Iterate
-from optax_ext._src.constrained.conditions import Units
+from optax_ext._src.constrained.conditions import Units, typical_size
 from optax_ext._src.constrained.filter import Filter
 from optax_ext._src.core import trees
 from optax_ext._src.core.linalg import times
@@ -113,7 +113,10 @@ def step(barrier: Barrier, x: Array, path: Path, lost: Array) -> Moved:
     kept = trees.select(mu < path.mu, cleared, path.filter)
     found = filter.search(barrier, kept, now, at, newton, mu, noise)
 
-    short = jnp.where(found.length < _SHORT, path.short_steps + 1, 0)
+    # Where the linear constraints contradict each other, even a whole step can go nowhere.
+    spans = jnp.abs(x) + typical_size(x, 1e-3)
+    null = jnp.all(jnp.abs(found.iterate.x - x) <= 100 * eps * spans)
+    short = jnp.where((found.length < _SHORT) | null, path.short_steps + 1, 0)
     shift = jnp.where(system.shift > least, system.shift, path.shift)
     path = _at(found.iterate, path)._replace(
         mu=mu, shift=shift, filter=found.filter, guessed=jnp.array(False), short_steps=short
@@ -130,7 +133,7 @@ def step(barrier: Barrier, x: Array, path: Path, lost: Array) -> Moved:
     )
 
     excess = jnp.where(barrier.is_ineq, at.values, jnp.abs(at.values))
-    infeasible = jnp.any(excess > eps**0.6 * (times(slopes, sizes) + 1e-3))
+    infeasible = jnp.any(excess > eps**0.6 * (times(slopes, spans) + 1e-3 * spans.min()))
     failed = (found.length == 0) & ~escaped
     jammed = infeasible & (failed | lost | (short >= _MOST_SHORT))
     # Where it is feasible, the filter may be all that blocks the step.

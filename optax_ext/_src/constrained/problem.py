@@ -85,8 +85,8 @@ def _traced_once(name: str, function: Callable[..., PyTree] | None) -> Any:
             name,
             function,
             1 + len(args),
-            "It is called with params and then args. In your own loop, a chain or a wrapper, give "
-            "the factory args_like= too.",
+            "It is called with params and then args, as fun is."
+            + ("" if args else " In your own loop or a chain, give the factory args_like= too."),
         )
         values = function(params, *args)  # type: ignore[misc]
         kinds = [jnp.result_type(leaf) for leaf in jax.tree.leaves(values)]

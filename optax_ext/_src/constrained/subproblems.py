@@ -17,23 +17,23 @@ from jax import Array
 
 from optax_ext._src.constrained import conditions, progress, restoration
 from optax_ext._src.constrained.conditions import Accuracy, Linearised, Units
+from optax_ext._src.constrained.inner import minimised
 from optax_ext._src.constrained.penalty import Penalty
 from optax_ext._src.constrained.problem import Multipliers, Problem
 from optax_ext._src.constrained.progress import Progress
-from optax_ext._src.core import checks, convergence, protocol, trees
+from optax_ext._src.core import convergence, protocol, trees
 from optax_ext._src.core.linalg import flat
+from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import Report, first_status
-from optax_ext._src.core.solution import Solution
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
-from optax_ext._src.drivers.layout import Layout
-from optax_ext._src.drivers.loop import Loop
-from optax_ext._src.drivers.solve import PLAIN
+from optax_ext._src.linesearch.box import Box
 
 _FIRST_WEIGHT, _GROWTH = 10.0, 10.0
 _WANTED_FALL = 0.25  # Of the gaps in one update. A constraint that falls less gets more weight.
 _INNER_FALL = 1e-3  # Of the gradient in one subproblem.
-_INNER_STEPS = 1000
+_MOST_EASINGS = 6
+_MOST_WANDERING = 40  # Updates without a new least residual.
 _PATIENCE = 4  # Rises of the weights that gain nothing, before feasibility is sought alone.
 
 
@@ -43,6 +43,8 @@ class Outer(NamedTuple):
     gap: Array  # The largest after the last subproblem, in `units`. Negative if they are stale.
     futile: Array  # Updates in a row in which it did not halve.
     restorations: Array
+    easings: Array
+    balanced: Array  # Whether the parameters are rescaled. Each subproblem that fails switches it.
 
 
 class SubproblemsState(NamedTuple):
@@ -53,12 +55,13 @@ class SubproblemsState(NamedTuple):
     violation: Array  # The largest, at `iterate`.
     outer: Outer
     progress: Progress
+    patience: Patience
 
 
 @dataclasses.dataclass(frozen=True)
 class Subproblems:
     problem: Problem
-    inner: optax.GradientTransformation
+    inner: Callable[[Box], optax.GradientTransformation]
     bounds_penalised: bool  # Where `inner` does not keep to them, they follow the constraints.
 
     @property
@@ -80,14 +83,16 @@ class Subproblems:
 
         count = len(self.is_ineq)
         units, penalty = Units(full(1), full(1, count)), Penalty(full(0, count), full(1, count))
+        counts: Any = (jnp.zeros((), jnp.int32) for _ in range(3))
         return SubproblemsState(
             protocol.unstarted(params),
             jax.tree.map(jnp.copy, params),
             trees.zeros_like(params),
             self.problem.no_multipliers(params),
             full(jnp.inf),
-            Outer(units, penalty, full(jnp.inf), *(jnp.zeros((), jnp.int32) for _ in range(2))),
+            Outer(units, penalty, full(jnp.inf), *counts, jnp.array(False)),
             Progress.unstarted(params),
+            Patience.begun(full(0)),
         )
 
     def advanced(
@@ -129,9 +134,18 @@ class Subproblems:
         outgrown = jnp.any(scales.spans > 300 * outer.units.rows[: len(rows)]) & (outer.futile == 0)
         outer = outer._replace(gap=jnp.where(outgrown, -1, outer.gap))
 
+        # Once the constraints hold, less weight gives the inner optimizer more digits.
+        easing = verdict.feasible & stuck & (outer.easings < _MOST_EASINGS)
+        eased = outer.penalty._replace(weights=before.penalty.weights / _GROWTH)
+        outer = trees.select(
+            easing, outer._replace(penalty=eased, easings=outer.easings + 1), outer
+        )
+
+        patience = trees.select(fresh, Patience.begun(at.value), state.patience)
+        patience = patience.after(errors.residual, patience.value, 0)
         noise = convergence.value_noise(at.value, float(precision.eps))
         advancing = (jnp.abs(at.value - state.report.value) > noise) & (stride > accuracy.relative)
-        watch = watch.after(errors.residual, advancing | (outer.futile > 0))
+        watch = watch.after(errors.residual, advancing | easing | (outer.futile > 0))
         divergence = watch.divergence(problem, at, scales.spans, outer.units.value)
         status = first_status(
             (problem.box.invalid | jnp.isnan(weight), Status.INVALID_INPUT),
@@ -139,10 +153,12 @@ class Subproblems:
             (~jnp.isfinite(at.value + errors.residual), Status.NONFINITE),
             (solved, Status.CONVERGED),
             (failure != int(Status.RUNNING), failure),
-            (watch.idle >= 8, Status.STALLED),
+            ((watch.idle >= 8) | (patience.idle >= _MOST_WANDERING), Status.STALLED),
         )
         report, multipliers = Report(at.value, errors.residual, status), problem.shaped(*duals)
-        new = SubproblemsState(report, x, at.grad, multipliers, errors.feasibility, outer, watch)
+        new = SubproblemsState(
+            report, x, at.grad, multipliers, errors.feasibility, outer, watch, patience
+        )
         return trees.select(~fresh & progress.finished(state.report, tol), state, new)
 
     def _begun(
@@ -163,7 +179,9 @@ class Subproblems:
         first = _FIRST_WEIGHT * jnp.asarray(weight, duals.dtype)
         first *= 100 ** restorations.astype(duals.dtype)
         penalty = Penalty(duals, first * (units.value / units.rows) / units.rows)
-        return Outer(units, penalty, jnp.full_like(first, jnp.inf), jnp.int32(0), restorations)
+        gap = jnp.full_like(first, jnp.inf)
+        zero = jnp.int32(0)
+        return Outer(units, penalty, gap, zero, restorations, zero, last.balanced & ~fresh)
 
     def _step(
         self,
@@ -187,7 +205,7 @@ class Subproblems:
 
         start = trees.select(shakes > 0, restoration.shaken(x, box, shakes, 0.1), x)
         fall = jnp.where(restoring, 0, jnp.asarray(_INNER_FALL, units.value.dtype))
-        found = self._minimised(merit, start, fall)
+        found = minimised(self.inner, merit, start, box, fall, outer.balanced, eps)
         move = trees.minus(found.params, x)
         share = 10 * watch.horizon / trees.max_norm(move)  # Much farther, all would overflow.
         end = trees.select(share < 1, trees.plus(x, share, move), found.params)
@@ -211,7 +229,12 @@ class Subproblems:
         )
 
         reached, lower = now <= was / 100, now < was
-        afresh = Outer(units, plain, jnp.full_like(gap, -1), jnp.int32(0), outer.restorations + 1)
+        afresh = outer._replace(
+            penalty=plain,
+            gap=jnp.full_like(gap, -1),
+            futile=jnp.int32(0),
+            restorations=outer.restorations + 1,
+        )
         # Only a gain that leaves the same valley starts the count of shakes again.
         tries = jnp.where(now < 0.9 * was, _PATIENCE + 1, futile + 1)
         restored = trees.select(reached, afresh, outer._replace(futile=tries))
@@ -226,21 +249,12 @@ class Subproblems:
             1e2 * eps * units.value * jnp.sum(plain.gaps(old, is_ineq) != 0).astype(gap.dtype)
         )
         level = (
-            trees.total(promise, x, jax.grad(merit)(x), *box)
-            <= 1e-2 * jnp.fmin(was, now) + rounding
+            trees.total(promise, x, jax.grad(merit)(x), *box) <= 0.1 * jnp.fmin(was, now) + rounding
         )
         failure = first_status(
             (spent & level, Status.INFEASIBLE),
             (spent | (outer.restorations > 5) | ~jnp.isfinite(weights.sum()), Status.STALLED),
         )
         stuck = finished & (found.status != int(Status.CONVERGED))
-        return x, trees.select(restoring, restored, stepped), stuck, failure
-
-    def _minimised(self, merit: Callable[[PyTree], Array], x: PyTree, fall: Array) -> Solution:
-        def pressing(x: Array, grad: Array, lower: Array, upper: Array) -> Array:
-            return jnp.where(x == jnp.where(grad > 0, lower, upper), 0, jnp.abs(grad))
-
-        tol = fall * trees.largest(pressing, x, jax.grad(merit)(x), *self.problem.box)
-        state, goal = self.inner.init(x), getattr(self.inner, "goal", None) or PLAIN
-        loop = Loop(checks.with_keywords(self.inner), merit, (), goal, Layout(state, x), tol)
-        return loop.run(x, state, _INNER_STEPS, None)
+        outer = trees.select(restoring, restored, stepped)
+        return x, outer._replace(balanced=outer.balanced == found.success), stuck, failure

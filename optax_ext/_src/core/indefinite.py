@@ -36,7 +36,7 @@ def inverted(matrix: Array, scales: Array) -> Inverse:
 
 def _by_eigenvalues(matrix: Array, rounding: float) -> Inverse:
     values, vectors = jnp.linalg.eigh(matrix)
-    values = jnp.where(jnp.abs(values) > rounding * jnp.abs(values).max(), values, 0)
+    values = jnp.where(jnp.abs(values) > rounding / 16 * jnp.abs(values).max(), values, 0)
     inverse = times(safe_divide(vectors, values[None, :]), vectors.T)
     return Inverse(inverse, jnp.sum(values > 0, dtype=jnp.int32))
 

@@ -1,4 +1,4 @@
-"""Whether an ascent is still getting anywhere."""
+"""Whether a run is still getting anywhere."""
 
 from typing import NamedTuple
 
