@@ -4,13 +4,13 @@ An update takes the whole gradient once. It then sweeps only the coefficients th
 few that most want to join them, and extrapolates from those sweeps (Bertrand and Massias, 2021).
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from optax_ext._src.alternating.squares import Squares
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.linalg import times
 from optax_ext._src.core.masks import true_first
@@ -22,39 +22,6 @@ from optax_ext._src.core.status import Status
 _SWEEPS = 5  # For each extrapolation.
 _MOST_ROUNDS = 20  # Of those, in one update.
 _FALL = 1e-3  # Of the largest move, in one update.
-
-
-@dataclasses.dataclass(frozen=True)
-class Squares:
-    """The data. A step keeps a cache current: the residuals, or with `gram` the correlations."""
-
-    columns: Array  # Xᵀ.
-    y: Array
-    norms: Array  # The columns' squares.
-    gram: tuple[Array, Array] | None  # XᵀX and Xᵀy.
-
-    @classmethod
-    def of(cls, columns: Array, y: Array, *, with_gram: bool) -> "Squares":
-        gram = (times(columns, columns.T), times(columns, y)) if with_gram else None
-        return cls(columns, y, jnp.sum(columns * columns, axis=1), gram)
-
-    def cache(self, w: Array) -> Array:
-        if self.gram is None:
-            return self.y - times(w, self.columns)
-        return self.gram[1] - times(self.gram[0], w)
-
-    def correlations(self, cache: Array) -> Array:
-        return times(self.columns, cache) if self.gram is None else cache
-
-    def loss(self, w: Array, cache: Array) -> Array:
-        if self.gram is None:
-            return jnp.sum(cache * cache) / 2
-        return jnp.maximum(jnp.sum(self.y * self.y) - jnp.sum(w * (self.gram[1] + cache)), 0) / 2
-
-    def rise(self, old: tuple[Array, Array], new: tuple[Array, Array]) -> Array:
-        """Of the loss between two `(w, cache)`, without the rounding of either loss."""
-        change = new[1] - old[1] if self.gram is None else old[0] - new[0]
-        return jnp.sum(change * (old[1] + new[1])) / 2
 
 
 class ShrinkageState(NamedTuple):
@@ -74,7 +41,10 @@ def method_of(data: Squares, l1: Array, l2: Array) -> optax.GradientTransformati
     def update(
         updates: Array, state: ShrinkageState, params: Array, *, tol: Array | None, **_: Any
     ) -> tuple[Array, ShrinkageState]:
-        w = _descended(data, l1, l2, state)
+        gap, value, _ = _gap(data, l1, l2, state)
+        # The gap falls about as the moves do.
+        fall = jnp.fmax(_wanted(value, tol) / gap / 3, _FALL)
+        w = _descended(data, l1, l2, state, fall)
         cache = data.cache(w)
         new = state._replace(iterate=w, cache=cache, correlations=data.correlations(cache))
         return w - params, _judged(data, l1, l2, new, tol)
@@ -97,30 +67,38 @@ def penalty(w: Array, l1: Array, l2: Array) -> Array:
     return jnp.sum(w * (l1 * jnp.sign(w) + l2 * w / 2))
 
 
-def _judged(
-    data: Squares, l1: Array, l2: Array, state: ShrinkageState, tol: Array | None
-) -> ShrinkageState:
-    """The dual point is the residual, with the ridge's rows, shrunk until it is feasible."""
+def _wanted(value: Array, tol: Array | None) -> Array:
+    return max(1e-9, 30 * float(jnp.finfo(value.dtype).eps)) * value if tol is None else tol
+
+
+def _gap(data: Squares, l1: Array, l2: Array, state: ShrinkageState) -> tuple[Array, Array, Array]:
+    """Also the value, and whether only rounding is left.
+
+    The dual point is the residual, with the ridge's rows, shrunk until it is feasible.
+    """
     w, eps = state.iterate, float(jnp.finfo(state.iterate.dtype).eps)
     slopes, smooth = state.correlations - l2 * w, data.loss(w, state.cache) + penalty(w, 0 * l1, l2)
-    fitted = jnp.sqrt(jnp.sum(data.y * data.y) + jnp.sum(data.norms * w * w))
+    fitted = jnp.sqrt(data.total + jnp.sum(data.norms * w * w))
     # Without this, no point would be feasible for an `l1` of 0, or one below the rounding.
     blur = 4 * eps * (jnp.sqrt(data.norms) * fitted + l1)
     steepest = jnp.where(jnp.abs(slopes) > l1 + blur, jnp.abs(slopes), l1).max()
     share = jnp.where(steepest > l1, safe_divide(l1, steepest), 1)
     terms = jnp.abs(w * (l1 * jnp.sign(w) - share * slopes))
     gap, value = (1 - share) ** 2 * smooth + terms.sum(), smooth + penalty(w, l1, 0 * l2)
+    return gap, value, (share == 1) & jnp.all(terms <= blur * jnp.abs(w))
 
-    patience = state.patience.after(gap, -value, eps)
+
+def _judged(
+    data: Squares, l1: Array, l2: Array, state: ShrinkageState, tol: Array | None
+) -> ShrinkageState:
+    gap, value, level = _gap(data, l1, l2, state)
+    eps = float(jnp.finfo(gap.dtype).eps)
+    patience, solved = state.patience.after(gap, -value, eps), gap <= _wanted(value, tol)
     if tol is None:
-        solved = gap <= max(1e-9, 30 * eps) * value
-        solved |= (share == 1) & jnp.all(terms <= blur * jnp.abs(w))
-        solved |= patience.spent & (gap <= eps**0.5 * value)
-    else:
-        solved = gap <= tol
+        solved |= level | (patience.spent & (gap <= eps**0.5 * value))
     status = first_status(
         (jnp.isnan(l1 + l2), Status.INVALID_INPUT),
-        (~jnp.isfinite(gap + value + slopes.sum()), Status.NONFINITE),
+        (~jnp.isfinite(gap + value + state.correlations.sum()), Status.NONFINITE),
         (solved, Status.CONVERGED),
         (patience.spent, Status.STALLED),
     )
@@ -141,16 +119,14 @@ def _working_set(data: Squares, l1: Array, state: ShrinkageState) -> tuple[Array
     return true_first(members | (gains > least) | ((gains == top) & (top > 0)))
 
 
-def _descended(data: Squares, l1: Array, l2: Array, state: ShrinkageState) -> Array:
+def _descended(data: Squares, l1: Array, l2: Array, state: ShrinkageState, fall: Array) -> Array:
     order, count = _working_set(data, l1, state)
-    rows = data.columns if data.gram is None else data.gram[0]
     reaches, sizes = safe_divide(jnp.ones_like(data.norms), data.norms + l2), jnp.sqrt(data.norms)
 
     def step(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (w, cache), j = carry, order[turn]
-        correlation = jnp.sum(rows[j] * cache) if data.gram is None else cache[j]
-        new = soft_threshold(correlation + data.norms[j] * w[j], l1) * reaches[j]
-        return w.at[j].set(new), cache - (new - w[j]) * rows[j]
+        new = soft_threshold(data.correlation(cache, j) + data.norms[j] * w[j], l1) * reaches[j]
+        return w.at[j].set(new), cache - (new - w[j]) * data.rows[j]
 
     def sweep(point: tuple[Array, Array], _: None) -> tuple[Any, Any]:
         point = lax.fori_loop(jnp.int32(0), count, step, point)
@@ -166,7 +142,7 @@ def _descended(data: Squares, l1: Array, l2: Array, state: ShrinkageState) -> Ar
         rise = data.rise(last, leap) + l2 * jnp.sum(step * (last[0] + step / 2))
         rise += l1 * jnp.sum(jnp.abs(leap[0]) - jnp.abs(last[0]))
         first = jnp.where(rounds == 0, jnp.abs(moves[0]).max(), first)
-        going = (jnp.abs(moves[-1]).max() > _FALL * first) & (rounds + 1 < _MOST_ROUNDS)
+        going = (jnp.abs(moves[-1]).max() > fall * first) & (rounds + 1 < _MOST_ROUNDS)
         # The last word is a sweep's, whose zeros are exact.
         return rounds + 1, trees.select(going & (rise < 0), leap, last), first, going
 

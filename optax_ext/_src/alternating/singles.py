@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.alternating.box_quadratic import Position, Region
-from optax_ext._src.core.linalg import times
+from optax_ext._src.core.linalg import inner, times
 from optax_ext._src.core.masks import true_first
 
 _BLOCK_BYTES = 112 * 1024  # `sparse/blocks.py` says why the innermost loop must see no more.
@@ -80,7 +80,7 @@ class Singles:
 
         def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
             (w, intercept), (x, beta, linear, lower, upper, reach) = carry, row
-            net = linear - intercept - jnp.sum(x * w)
+            net = linear - intercept - inner(x, w)
             new = jnp.clip(beta + net * reach, lower, upper)
             return (w + (new - beta) * x, intercept + penalty * (new - beta)), (new, net)
 

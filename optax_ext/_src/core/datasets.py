@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,13 +21,14 @@ def finite(name: str, value: Any, *, keep_integers: bool = False) -> Any:
         return array if keep_integers else array.astype(float)
     if not is_traced(array):
         dtype = jnp.result_type(array)
-        within = np.abs(np.atleast_1d(array)) <= float(jnp.finfo(dtype).max)
-        for place in np.argwhere(~within)[:1]:
+        most = float(jnp.finfo(dtype).max)
+        if not (-most <= float(array.min(initial=0)) and float(array.max(initial=0)) <= most):
+            place = np.argwhere(~(np.abs(np.atleast_1d(array)) <= most))[0]
             raise ValueError(
                 f"{name} has {np.atleast_1d(array)[tuple(place)]} in row {place[0]}, which is not "
                 f"finite in {dtype}. Drop that row."
             )
-    return array
+    return value if isinstance(value, jax.Array) else array
 
 
 def weights(value: Any, shape: tuple[int, ...]) -> Any:

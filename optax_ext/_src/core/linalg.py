@@ -1,5 +1,7 @@
 """Dense linear algebra on flattened pytrees."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +33,13 @@ def times(a: Array, b: Array) -> Array:
         return jnp.sum(a * jnp.broadcast_to(b, a.shape), axis=-1)
     # A CPU has no lower precision, and in jax 0.12 asking for the highest is five times slower.
     return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
+
+
+def inner(a: Array, b: Array) -> Array:
+    """`a·b` inside a CPU's loop, where summing slices first is twice as quick as one reduction."""
+    width = 32 * -(-len(a) // 512)
+    *parts, rest = lax.split(a * b, [width] * (len(a) // width) + [len(a) % width])
+    return rest.sum() + (functools.reduce(jnp.add, parts).sum() if parts else 0)
 
 
 def power_of_two(size: Array) -> Array:

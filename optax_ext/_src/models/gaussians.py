@@ -1,5 +1,6 @@
 """The E and M steps of a Gaussian mixture, in log space and in blocks of rows."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from optax_ext._src.core.linalg import times
 
 KINDS = "full", "tied", "diag", "spherical"
 _BLOCK_ENTRIES = 2**15  # Of a block's offsets from all the means, which then stay in a CPU's cache.
+_MOST_UNROLLED = 32  # Dimensions. A sum that is written out is twice as quick as a reduction.
 
 
 def shapes(count: int, width: int) -> dict[str, tuple[int, ...]]:
@@ -91,24 +93,37 @@ class Rows(NamedTuple):
         return cls(blocks.mT, jnp.pad(weights, (0, spare)).reshape(-1, size))
 
 
+def distances(x: Array, centres: Array, scales: Array | None = None) -> Array:
+    """Squared, from a block of rows to each centre, after scaling by an array like `centres`."""
+    scales = jnp.ones_like(centres) if scales is None else scales
+    if len(x) > _MOST_UNROLLED:
+        return jnp.sum(((x[None] - centres[:, :, None]) * scales[:, :, None]) ** 2, axis=1)
+    terms = (((x[None, j] - centres[:, j, None]) * scales[:, j, None]) ** 2 for j in range(len(x)))
+    return functools.reduce(jnp.add, terms)
+
+
 def expected(mixture: Mixture, rows: Rows, kind: str) -> tuple[Array, Array]:
     """The responsibilities, of shape (blocks, k, rows of a block), and the log-densities."""
-    count, width = mixture.means.shape
+    means, (count, width) = mixture.means, mixture.means.shape
     if kind in ("full", "tied"):
-        factors = jnp.linalg.cholesky(mixture.covariances.reshape(-1, width, width))
+        factors = jnp.linalg.cholesky(mixture.covariances)
         identity = jnp.broadcast_to(jnp.eye(width, dtype=factors.dtype), factors.shape)
         whiteners = jax.scipy.linalg.solve_triangular(factors, identity, lower=True)
-        whiteners = jnp.broadcast_to(whiteners, (count, width, width))
-        scales = jnp.diagonal(whiteners, axis1=1, axis2=2)
+        scales = jnp.diagonal(whiteners, axis1=-2, axis2=-1)
     else:
-        scales = jnp.broadcast_to(lax.rsqrt(mixture.covariances).reshape(count, -1), (count, width))
+        scales = lax.rsqrt(mixture.covariances).reshape(count, -1)
+    scales = jnp.broadcast_to(scales, means.shape)
     peaks = jnp.log(mixture.weights) + jnp.log(scales).sum(axis=1)
     peaks -= width * math.log(2 * math.pi) / 2
 
     def block(x: Array) -> tuple[Array, Array]:
-        offsets = x[None] - mixture.means[:, :, None]
-        white = times(whiteners, offsets) if kind in KINDS[:2] else scales[:, :, None] * offsets
-        logs = peaks[:, None] - jnp.sum(white * white, axis=1) / 2
+        if kind == "full":
+            squares = jnp.sum(times(whiteners, x[None] - means[:, :, None]) ** 2, axis=1)
+        elif kind == "tied":
+            squares = distances(times(whiteners, x), times(means, whiteners.T))
+        else:
+            squares = distances(x, means, scales)
+        logs = peaks[:, None] - squares / 2
         top = lax.stop_gradient(logs.max(axis=0, keepdims=True))
         terms = jnp.exp(logs - top)
         total = terms.sum(axis=0, keepdims=True)
@@ -119,27 +134,36 @@ def expected(mixture: Mixture, rows: Rows, kind: str) -> tuple[Array, Array]:
 
 def maximised(shares: Array, rows: Rows, kind: str, floor: Array) -> Mixture:
     """The means come first, since a variance from raw moments would cancel."""
-    shares, width = shares * rows.weights[:, None], rows.x.shape[1]
-    finfo = jnp.finfo(shares.dtype)
+    weighted, width = shares * rows.weights[:, None], rows.x.shape[1]
+    eps = float(jnp.finfo(shares.dtype).eps)
     # A component without rows stays finite.
-    counts = shares.sum(axis=(0, 2)) + finfo.eps**2 * rows.weights.sum()
-    means = times(shares, rows.x.mT).sum(axis=0) / counts[:, None]
-    matrices = kind in ("full", "tied")
+    counts = weighted.sum(axis=(0, 2)) + eps**2 * rows.weights.sum()
+    means = times(weighted, rows.x.mT).sum(axis=0) / counts[:, None]
 
-    def block(sums: tuple[Array, Array], own: tuple[Array, Array]) -> tuple[Any, None]:
-        offsets = own[0][None] - means[:, :, None]
-        weighted = offsets * own[1][:, None]
-        second = times(weighted, offsets.mT) if matrices else jnp.sum(weighted * offsets, axis=2)
-        return (sums[0] + weighted.sum(axis=2), sums[1] + second), None
+    def scatter(x: Array, shares: Array, weights: Array) -> Array:
+        if kind == "tied":  # About each row's expected mean. The rest is added below.
+            offsets = x - times(means.T, shares)
+            return times(offsets * weights[None], offsets.T)
+        offsets, shares = x[None] - means[:, :, None], shares * weights[None]
+        if kind == "full":
+            return times(offsets * shares[:, None], offsets.mT)
+        return times(offsets**2, shares[:, :, None])[..., 0]
 
-    zeros = jnp.zeros_like(means), jnp.zeros((*means.shape, *[width] * matrices), means.dtype)
-    first, second = lax.scan(jax.checkpoint(block), zeros, (rows.x, shares))[0]
-    means, weights = means + first / counts[:, None], counts / counts.sum()
-    if not matrices:
-        variances = second / counts[:, None] + floor
+    def added(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
+        return total + scatter(*block), None
+
+    zeros = jnp.zeros(shapes(*means.shape)["diag" if kind == "spherical" else kind], means.dtype)
+    total = lax.scan(jax.checkpoint(added), zeros, (rows.x, shares, rows.weights))[0]
+    weights = counts / counts.sum()
+    if kind in ("diag", "spherical"):
+        variances = total / counts[:, None] + floor
         return Mixture(weights, means, variances if kind == "diag" else variances.mean(axis=1))
-    second = second.sum(axis=0) / counts.sum() if kind == "tied" else second / counts[:, None, None]
-    eye = jnp.broadcast_to(jnp.eye(width, dtype=second.dtype), second.shape)
+    if kind == "tied":
+        gaps = (means[:, None] - means[None]).reshape(-1, width)
+        together = times(weighted, shares.mT).sum(axis=0).reshape(1, -1)
+        total += times(gaps.T * together, gaps) / 2
+    spread = total / (counts.sum() if kind == "tied" else counts[:, None, None])
+    eye = jnp.broadcast_to(jnp.eye(width, dtype=spread.dtype), spread.shape)
     # Rounding would drown `floor` beside a large variance, and leave collinear rows no factor.
-    covariances = (second + second.mT) / 2 + eye * (floor + 4 * width**0.5 * finfo.eps * second)
-    return Mixture(weights, means, covariances)
+    ridge = eye * (floor + 4 * width**0.5 * eps * spread)
+    return Mixture(weights, means, (spread + spread.mT) / 2 + ridge)

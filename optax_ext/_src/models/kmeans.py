@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core.linalg import times
-from optax_ext._src.models.gaussians import Rows
+from optax_ext._src.models.gaussians import Rows, distances
 
 _LLOYD_STEPS = 10
 
@@ -16,10 +16,10 @@ def clusters(rows: Rows, count: int, key: Array) -> Array:
     """Responsibilities of 0 or 1, in the layout of `gaussians.expected`."""
 
     def lloyd(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        distances = _distances(rows, carry[0])
-        nearest = distances == distances.min(axis=1, keepdims=True)
+        squares = _distances(rows, carry[0])
+        nearest = squares == squares.min(axis=1, keepdims=True)
         # Centres that coincide share their rows, so none starts empty.
-        shares = nearest.astype(distances.dtype)
+        shares = nearest.astype(squares.dtype)
         shares /= shares.sum(axis=1, keepdims=True)
         weighted = shares * rows.weights[:, None]
         sizes = weighted.sum(axis=(0, 2))[:, None]
@@ -32,7 +32,7 @@ def clusters(rows: Rows, count: int, key: Array) -> Array:
 
 
 def _distances(rows: Rows, centres: Array) -> Array:
-    return lax.map(lambda x: jnp.square(x[None] - centres[:, :, None]).sum(axis=1), rows.x)
+    return lax.map(lambda x: distances(x, centres), rows.x)
 
 
 def _seeds(rows: Rows, count: int, key: Array) -> Array:
@@ -44,9 +44,9 @@ def _seeds(rows: Rows, count: int, key: Array) -> Array:
         totals = jnp.cumsum(chances.ravel())
         places = jnp.searchsorted(totals, (1 - draws) * totals[-1], method="compare_all")
         tried = rows.x[places // rows.x.shape[2], :, places % rows.x.shape[2]]
-        distances = jnp.minimum(_distances(rows, tried), nearest[:, None])
-        best = jnp.argmin(jnp.sum(distances * rows.weights[:, None], axis=(0, 2)))
-        return distances[:, best], tried[best]
+        squares = jnp.minimum(_distances(rows, tried), nearest[:, None])
+        best = jnp.argmin(jnp.sum(squares * rows.weights[:, None], axis=(0, 2)))
+        return squares[:, best], tried[best]
 
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), rows.x.dtype)
     draws = draws.at[0].set(draws[0, 0])  # The first is left to chance, so that restarts differ.

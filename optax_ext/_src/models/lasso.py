@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from optax_ext._src.alternating import shrinkage
-from optax_ext._src.alternating.shrinkage import Squares
+from optax_ext._src.alternating.squares import ByGram, ByResiduals, Squares
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.core.linalg import times
-from optax_ext._src.core.numerics import safe_sqrt
+from optax_ext._src.core.numerics import safe_divide, safe_sqrt
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.solution import Solution
 from optax_ext._src.core.status import Status
@@ -132,34 +132,53 @@ def lasso_path(
 def _fitted(data: _Data, l1: Any, intercept: bool, *, relative: bool) -> Solution:
     dtype = datasets.working_type(data.x, data.y)
     x, y, weights, l2, l1 = (jnp.asarray(own, dtype) for own in (*data[:4], l1))
-    shares = weights / weights.sum()
-    (x, x_centre), (y, y_centre) = (_centred(own, shares, intercept) for own in (x, y[:, None]))
-    most = _MOST_FOR_GRAM_OF_PATH if l1.ndim else _MOST_FOR_GRAM
-    squares = Squares.of(x.T, y[:, 0], with_gram=x.shape[1] <= min(len(x), most))
-    largest = jnp.abs(squares.correlations(squares.cache(jnp.zeros_like(x_centre)))).max()
+    shares, most = weights / weights.sum(), _MOST_FOR_GRAM_OF_PATH if l1.ndim else _MOST_FOR_GRAM
+    squares, centre = _squares(x, y, shares, intercept, x.shape[1] <= min(len(x), most))
+    zeros = jnp.zeros_like(squares.norms)
+    largest = jnp.abs(squares.correlations(squares.cache(zeros))).max()
     l1 = l1 * largest if relative else l1
 
-    def fit(start: Array, l1: Array) -> tuple[Array, Solution]:
+    def fit(start: Array, l1: Array) -> Solution:
         method = shrinkage.method_of(squares, l1, l2)
         found = solve(method, start, tol=data.tol, max_steps=data.max_steps)
-        coef = found.params
-        model = LinearModel(coef, y_centre[0] - times(coef, x_centre))
+        model = LinearModel(found.params, centre[-1] - times(found.params, centre[:-1]))
         status = first_status((~(shares >= 0).all(), Status.INVALID_INPUT), (True, found.status))
-        found = found._replace(params=model, aux=Penalties(l1, largest), status=status, state=None)
-        return jnp.where(jnp.isfinite(coef).all(), lax.stop_gradient(coef), start), found
+        return found._replace(params=model, aux=Penalties(l1, largest), status=status, state=None)
+
+    def onward(known: tuple[Array, ...], l1: Array) -> tuple[tuple[Array, ...], Solution]:
+        """While the zeros stay the same, the path is a straight line."""
+        last, coef, slope = known
+        guess = coef + slope * (l1 - last)
+        found = fit(jnp.where(guess * coef > 0, guess, 0), l1)
+        new = jnp.nan_to_num(found.params.coef)
+        return lax.stop_gradient((l1, new, safe_divide(new - coef, l1 - last))), found
 
     if not l1.ndim:
-        return fit(jnp.zeros_like(x_centre), l1)[1]
+        return fit(zeros, l1)
     order = jnp.argsort(-l1)
-    path = lax.scan(fit, jnp.zeros_like(x_centre), l1[order])[1]
+    path = lax.scan(onward, (lax.stop_gradient(largest), zeros, zeros), l1[order])[1]
     return jax.tree.map(lambda leaf: leaf[jnp.argsort(order)], path)
 
 
-def _centred(columns: Array, shares: Array, intercept: bool) -> tuple[Array, Array]:
-    """Weighted too. They are measured from a row first, so a constant column becomes exactly 0."""
-    roots = safe_sqrt(shares)[:, None]
-    if not intercept:
-        return roots * columns, jnp.zeros_like(columns[0])
-    origin = lax.stop_gradient(columns[jnp.argmax(shares)])
-    mean = times(shares, columns - origin[None])
-    return roots * (columns - origin[None] - mean[None]), origin + mean
+def _squares(
+    x: Array, y: Array, shares: Array, intercept: bool, by_gram: bool
+) -> tuple[Squares, Array]:
+    """Centred and weighted; and the centre of `[x y]`."""
+    centre = jnp.zeros(x.shape[1] + 1, x.dtype)
+    if intercept:
+        # From a row, a constant column is exactly 0, and its rounding gets no coefficient.
+        row = jnp.argmax(shares)
+        means = (
+            own[row] + jnp.sum(shares[:, None] * (own - own[row][None]), 0)
+            for own in (x, y[:, None])
+        )
+        centre = jnp.concatenate(list(means))
+
+    def part(start: Array, size: int) -> Array:
+        own = [lax.dynamic_slice_in_dim(whole, start, size) for whole in (x, y[:, None], shares)]
+        return (jnp.concatenate(own[:2], axis=1) - centre[None]) * safe_sqrt(own[2])[:, None]
+
+    if by_gram:
+        return ByGram.of(part, *x.shape), centre
+    whole = part(jnp.int32(0), len(x))
+    return ByResiduals.of(whole[:, :-1], whole[:, -1]), centre
