@@ -7,6 +7,10 @@ from optax_ext._src import lazy as _lazy
 if TYPE_CHECKING:
     from optax_ext import io as io
     from optax_ext import models as models
+    from optax_ext._src.alternating.coordinate_ascent import coordinate_ascent as coordinate_ascent
+    from optax_ext._src.alternating.em import em as em
+    from optax_ext._src.alternating.online_em import online_em as online_em
+    from optax_ext._src.alternating.smo import smo as smo
     from optax_ext._src.api import minimize as minimize
     from optax_ext._src.constrained.augmented_lagrangian import (
         augmented_lagrangian as augmented_lagrangian,
@@ -76,6 +80,10 @@ if TYPE_CHECKING:
     from optax_ext._src.sparse.state import LearnerState as LearnerState
 
 _HOMES = {
+    "alternating.coordinate_ascent": ["coordinate_ascent"],
+    "alternating.em": ["em"],
+    "alternating.online_em": ["online_em"],
+    "alternating.smo": ["smo"],
     "api": ["minimize"],
     "constrained.augmented_lagrangian": ["augmented_lagrangian"],
     "constrained.interior_point": ["interior_point"],

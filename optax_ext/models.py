@@ -8,9 +8,20 @@ if TYPE_CHECKING:
     from optax_ext._src.models.fits import Uncertainty as Uncertainty
     from optax_ext._src.models.fits import curve_fit as curve_fit
     from optax_ext._src.models.fits import lstsq as lstsq
+    from optax_ext._src.models.gaussians import Mixture as Mixture
+    from optax_ext._src.models.lasso import LinearModel as LinearModel
+    from optax_ext._src.models.lasso import lasso as lasso
+    from optax_ext._src.models.lasso import lasso_path as lasso_path
+    from optax_ext._src.models.mixture import gaussian_mixture as gaussian_mixture
+    from optax_ext._src.models.svm import SVM as SVM
+    from optax_ext._src.models.svm import svm as svm
 
 _HOMES = {
     "models.fits": ["Uncertainty", "curve_fit", "lstsq"],
+    "models.gaussians": ["Mixture"],
+    "models.lasso": ["LinearModel", "lasso", "lasso_path"],
+    "models.mixture": ["gaussian_mixture"],
+    "models.svm": ["SVM", "svm"],
 }
 
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -21,11 +21,13 @@ import optax_ext as ox
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 WEIGHTS, TARGET = np.linspace(1, 3, 11), np.linspace(-0.5, 0.5, 11)
+NEED_AN_OBJECTIVE = {"augmented_lagrangian", "interior_point", "lbfgsb", "online_em"}
 # What a method is excused from, and why.
 EXEMPT = {
     "sharding": dict.fromkeys(
         [
             "bfgs",
+            "coordinate_ascent",
             "dfp",
             "interior_point",
             "newton",
@@ -33,8 +35,9 @@ EXEMPT = {
             "gauss_newton",
             "levenberg_marquardt",
             "linear_least_squares",
+            "smo",
         ],
-        "it factors or multiplies a matrix over the flattened parameters",
+        "it indexes, factors or multiplies over the flattened parameters",
     ),
     "no step at the solution": {"interior_point": "its barrier first moves the point"},
     "gradients alone": dict.fromkeys(
@@ -69,6 +72,15 @@ def total(params):
     return sum(r.sum() for r in jax.tree.leaves(residuals(params)))
 
 
+def e_step(params):
+    halfway = jax.tree.map(lambda x, t: (x + t) / 2, params, constants(TARGET, params))
+    return halfway, -objective(params)
+
+
+def m_step(stats):
+    return stats
+
+
 def problem(name, params):
     """The arguments that have no default, or set a constraint."""
     size, dtype = optax.tree.size(params), jnp.result_type(jax.tree.leaves(params)[0])
@@ -76,6 +88,15 @@ def problem(name, params):
     constraints = box | {"eq": total, "ineq": lambda params: {"slack": objective(params) - 900}}
     return {
         "augmented_lagrangian": constraints,
+        "coordinate_ascent": box | {"objective": lambda params: -objective(params)},
+        "em": {"e_step": e_step, "m_step": m_step},
+        "online_em": {"e_step": e_step, "m_step": m_step, "learning_rate": 0.9},
+        "smo": box
+        | {
+            "matrix": np.diag(WEIGHTS[:size]),
+            "linear": constants(WEIGHTS * TARGET, params),
+            "total": TARGET[:size].sum(),
+        },
         "interior_point": constraints,
         "lbfgsb": box,
         "linear_cg": {"matvec": product, "b": constants(WEIGHTS * TARGET, params)},
@@ -112,7 +133,7 @@ def step(optimizer, params, state, **extra):
 
 
 def solved(name, optimizer, params):
-    if problem(name, params) and "lower" not in problem(name, params):
+    if problem(name, params) and name not in NEED_AN_OBJECTIVE:
         return ox.solve(optimizer, params)
     return ox.minimize(objective, params, optimizer)
 

@@ -183,7 +183,7 @@ def _advanced(
         scale = jnp.maximum(jnp.abs(region.linear), jnp.abs(at.slopes)).mean()
         level = top - bottom <= 4 * eps * (scale + at.stiffest * norm(at.beta))
         return first_status(
-            (gap <= max(1e-7, 100 * eps) * jnp.abs(value), Status.CONVERGED),
+            (gap <= max(1e-8, 10 * eps) * jnp.abs(value), Status.CONVERGED),
             ((level | spent) & (top - bottom <= max(1e-6, 1e5 * eps) * scale), Status.CONVERGED),
             (spent, Status.STALLED),
         )

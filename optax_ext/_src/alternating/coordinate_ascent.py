@@ -17,13 +17,13 @@ from optax_ext._src.core.linalg import flat, unflat
 from optax_ext._src.core.protocol import Goal, Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
-from optax_ext._src.linesearch.box import Box, bounds
+from optax_ext._src.linesearch.box import Box, bounds, check_numbers
 
 
 class CoordinateAscentState(NamedTuple):
     report: Report
     iterate: PyTree
-    count: Array  # Sweeps since `init`. It seeds the random order.
+    num_sweeps: Array  # Since `init`. It seeds the random order.
     settling: Settling
 
 
@@ -62,6 +62,7 @@ def coordinate_ascent(
     if best_coordinate is not None:
         checks.function("best_coordinate", best_coordinate, "(params, index, *args)")
     checks.choice("order", order, ("cyclic", "random", "greedy"))
+    check_numbers(lower, upper)
     key = checks.key(key)
     scalar = checks.scalar_objective(objective, False, "objective")
 
@@ -177,7 +178,7 @@ def _advanced(
 ) -> CoordinateAscentState:
     box, eps, fresh = problem.box, problem.eps, ~protocol.continuing(state, params)
     old = box.clip(flat(trees.select(fresh, params, state.iterate)))
-    new = problem.swept(old, order, jax.random.fold_in(key, state.count))
+    new = problem.swept(old, order, jax.random.fold_in(key, state.num_sweeps))
     before, value = lax.map(problem.value, jnp.stack([old, new]))
     watch = trees.select(fresh, Settling.begun(params, before), state.settling)
 
@@ -196,4 +197,6 @@ def _advanced(
         (value > float(trees.precision(params).max) ** 0.8, Status.UNBOUNDED),
         (True, status if tol is None else watch.within(residual, tol)),
     )
-    return CoordinateAscentState(Report(value, residual, status), params, state.count + 1, watch)
+    return CoordinateAscentState(
+        Report(value, residual, status), params, state.num_sweeps + 1, watch
+    )

@@ -14,7 +14,7 @@ from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 
 
 class OnlineEmState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     stats: PyTree  # A weighted mean over the batches.
     weight: Array  # The sum of those weights, so that the empty start counts for nothing.
     iterate: PyTree
@@ -62,7 +62,7 @@ def online_em(
     def init(params: PyTree, args: tuple[Any, ...]) -> OnlineEmState:
         params = checks.solver_parameters("online_em", params)
         shapes, dtype = jax.eval_shape(steps.expected, params, args)[0], trees.scalar_type(params)
-        stats = jax.tree.map(lambda own: jnp.zeros(own.shape, dtype), shapes)
+        stats = jax.tree.map(lambda own: jnp.zeros_like(own, dtype), shapes)
         start = OnlineEmState(jnp.int32(0), stats, jnp.zeros((), dtype), params)
         return jax.tree.map(jnp.copy, start)
 

@@ -1,26 +1,24 @@
-"""SMO on working sets (Joachims, 1999), with the pairs of Fan, Chen and Lin (2005).
+"""SMO on working sets (Joachims, 1999).
 
-A step touches only the set's own block of K, which stays in the cache. The other slopes are brought
+A step touches only the set's own block of K, which is small. The other slopes are brought
 up to date once for each set, by rows of K that are read, or computed, together.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.alternating.block import improved
 from optax_ext._src.alternating.box_quadratic import Position, Region
 from optax_ext._src.core.linalg import times
-from optax_ext._src.core.masks import first_true, true_first
+from optax_ext._src.core.masks import true_first
 from optax_ext._src.linesearch.box import Box
 
 _SET = 128
 _ROWS = 32  # Of K, that are held at once.
-_FALL = 0.1  # Of the set's largest violation. Beyond that, a new set gains more.
-_MOST_STEPS = 20  # For each member of the set.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +52,15 @@ class Pairs:
         return at._replace(slopes=slopes, multiplier=region.multiplier(at.beta, slopes))
 
     def climbed(self, region: Region, at: Position, count: Array) -> Position:
+        return self.stepped(region, at, self._spread)
+
+    def stepped(self, region: Region, at: Position, spread: Callable[..., Array]) -> Position:
         members = _working_set(region, at)
         block = self.entries(members, members)
         box = Box(*(bound[members] for bound in region.box))
-        own = solved_block(block, box, at.beta[members], at.slopes[members], _FALL)
+        own = improved(block, box, at.beta[members], at.slopes[members])
         beta = at.beta.at[members].set(own)
-        slopes = self._spread(at.slopes, members, own - at.beta[members])
+        slopes = spread(at.slopes, members, own - at.beta[members])
         stiffest = jnp.maximum(at.stiffest, jnp.diagonal(block).max())
         kept = members[-len(at.memory) :]
         return Position(beta, slopes, region.multiplier(beta, slopes), stiffest, kept)
@@ -79,32 +80,3 @@ def _working_set(region: Region, at: Position) -> Array:
         chosen = lax.top_k(jnp.nan_to_num(scores).at[members].set(-3), _SET // 4)[1]
         members = jnp.concatenate([members, chosen])
     return members
-
-
-def solved_block(block: Array, box: Box, beta: Array, slopes: Array, fall: float) -> Array:
-    diagonal, places = jnp.diagonal(block), jnp.arange(len(beta), dtype=jnp.int32)
-    finfo = jnp.finfo(beta.dtype)
-    flattest = finfo.eps * jnp.abs(diagonal).max() + finfo.tiny**0.5
-    spread = jnp.subtract(*Region(slopes, box, slopes).extremes(beta, slopes))
-
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, beta, slopes, _ = carry
-        rising = jnp.where(beta < box.upper, slopes, -jnp.inf)
-        top = rising.max()
-        i = first_true(rising == top)
-        drops = jnp.where((beta > box.lower) & (slopes < top), top - slopes, 0)
-        bends = jnp.maximum(diagonal[i] + diagonal - 2 * block[i], flattest)
-        gains = drops * (drops / bends)
-        j = first_true(gains == gains.max())
-
-        up, down = box.upper[i] - beta[i], beta[j] - box.lower[j]
-        length = jnp.minimum(drops[j] / bends[j], jnp.minimum(up, down))
-        raised = jnp.where(length == up, box.upper[i], beta[i] + length)
-        lowered = jnp.where(length == down, box.lower[j], beta[j] - length)
-        new = box.clip(jnp.where(places == i, raised, jnp.where(places == j, lowered, beta)))
-        slopes -= (new[i] - beta[i]) * block[i] + (new[j] - beta[j]) * block[j]
-        moved = (new[i] != beta[i]) | (new[j] != beta[j])
-        return count + 1, new, slopes, moved & (drops.max() > fall * spread)
-
-    start = jnp.int32(0), beta, slopes, spread > 0
-    return lax.while_loop(lambda own: own[3] & (own[0] < _MOST_STEPS * _SET), step, start)[1]

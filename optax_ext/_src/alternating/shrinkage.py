@@ -1,7 +1,7 @@
 """Coordinate descent on `‖y − X w‖² / 2 + l1 ‖w‖₁ + l2 ‖w‖² / 2`, stopped by the duality gap.
 
 An update takes the whole gradient once. It then sweeps only the coefficients that are not 0 and the
-few that most want to join them, and extrapolates from those sweeps (Bertrand and Massias, 2021).
+few that most want to join them, and where sweeps crawl, `face.py` takes over for a while.
 """
 
 from typing import Any, NamedTuple
@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.alternating.squares import Squares
-from optax_ext._src.core import protocol, trees
-from optax_ext._src.core.linalg import times
+from optax_ext._src.alternating.face import on_face
+from optax_ext._src.alternating.squares import Point, Squares
+from optax_ext._src.core import protocol
 from optax_ext._src.core.masks import true_first
 from optax_ext._src.core.numerics import safe_divide, soft_threshold
 from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import Goal, Report, first_status
 from optax_ext._src.core.status import Status
 
-_SWEEPS = 5  # For each extrapolation.
-_MOST_ROUNDS = 20  # Of those, in one update.
+_SWEEPS = 3  # Between turns of conjugate gradient.
+_MOST_SWEEPS = 30  # In one update.
 _FALL = 1e-3  # Of the largest move, in one update.
 
 
@@ -39,7 +39,7 @@ def method_of(data: Squares, l1: Array, l2: Array) -> optax.GradientTransformati
         return ShrinkageState(protocol.unstarted(w), w, cache, data.correlations(cache), patience)
 
     def update(
-        updates: Array, state: ShrinkageState, params: Array, *, tol: Array | None, **_: Any
+        updates: Array, state: ShrinkageState, params: Array, *, tol: Array | None, **extra: Any
     ) -> tuple[Array, ShrinkageState]:
         gap, value, _ = _gap(data, l1, l2, state)
         # The gap falls about as the moves do.
@@ -123,44 +123,19 @@ def _descended(data: Squares, l1: Array, l2: Array, state: ShrinkageState, fall:
     order, count = _working_set(data, l1, state)
     reaches, sizes = safe_divide(jnp.ones_like(data.norms), data.norms + l2), jnp.sqrt(data.norms)
 
-    def step(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (w, cache), j = carry, order[turn]
+    def step(turn: Array, point: Point) -> Point:
+        (w, cache), j = point, order[turn]
         new = soft_threshold(data.correlation(cache, j) + data.norms[j] * w[j], l1) * reaches[j]
         return w.at[j].set(new), cache - (new - w[j]) * data.rows[j]
 
-    def sweep(point: tuple[Array, Array], _: None) -> tuple[Any, Any]:
-        point = lax.fori_loop(jnp.int32(0), count, step, point)
-        return point, point
-
-    def round_of(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        rounds, start, first, _ = carry
-        last, (ws, caches) = lax.scan(sweep, start, length=_SWEEPS)
-        moves = jnp.diff(ws, axis=0, prepend=start[0][None]) * sizes[None]
-        shares = _mixture(moves)
-        leap = tuple(own[-1] + times(shares, own - own[-1:]) for own in (ws, caches))
-        step = leap[0] - last[0]
-        rise = data.rise(last, leap) + l2 * jnp.sum(step * (last[0] + step / 2))
-        rise += l1 * jnp.sum(jnp.abs(leap[0]) - jnp.abs(last[0]))
-        first = jnp.where(rounds == 0, jnp.abs(moves[0]).max(), first)
-        going = (jnp.abs(moves[-1]).max() > fall * first) & (rounds + 1 < _MOST_ROUNDS)
-        # The last word is a sweep's, whose zeros are exact.
-        return rounds + 1, trees.select(going & (rise < 0), leap, last), first, going
+    def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        sweeps, old, first, _ = carry
+        due = sweeps % _SWEEPS == _SWEEPS - 1
+        old = lax.cond(due, lambda: on_face(data, l1, l2, old, fall * first), lambda: old)
+        new = lax.fori_loop(jnp.int32(0), count, step, old)
+        move = jnp.max(jnp.abs(new[0] - old[0]) * sizes)
+        first = jnp.where(sweeps == 0, move, first)
+        return sweeps + 1, new, first, (move > fall * first) & (sweeps + 1 < _MOST_SWEEPS)
 
     start = jnp.int32(0), (state.iterate, state.cache), jnp.zeros_like(l1), count > 0
-    return lax.while_loop(lambda carry: carry[3], round_of, start)[1][0]
-
-
-def _mixture(moves: Array) -> Array:
-    """The shares, with a sum of 1, of the shortest mixture of the moves (Anderson, 1965)."""
-    products = jnp.sum(moves[:, None] * moves[None], axis=2)
-    eye = jnp.eye(len(moves), dtype=moves.dtype)
-    system = safe_divide(products, jnp.trace(products)) + 10 * jnp.finfo(moves.dtype).eps * eye
-    # Gauss-Jordan, since a LAPACK call would break XLA's single kernel for the loop.
-    table = jnp.concatenate([system, jnp.ones_like(eye[:, :1])], axis=1)
-
-    def eliminated(i: Array, table: Array) -> Array:
-        row = table[i] / table[i, i]
-        return (table - table[:, i, None] * row[None]).at[i].set(row)
-
-    shares = lax.fori_loop(0, len(moves), eliminated, table)[:, -1]
-    return shares / shares.sum()
+    return lax.while_loop(lambda carry: carry[3], sweep, start)[1][0]

@@ -12,12 +12,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.alternating.box_quadratic import Position, Region
+from optax_ext._src.alternating.pairs import Pairs
+from optax_ext._src.core import trees
 from optax_ext._src.core.linalg import inner, times
 from optax_ext._src.core.masks import true_first
 
 _BLOCK_BYTES = 112 * 1024  # `sparse/blocks.py` says why the innermost loop must see no more.
 _FALL = 0.1  # Of the largest violation, in one update.
 _MOST_WORK = 8  # In one update, as a multiple of the rows.
+_MOST_FREE, _MOST_ALONE, _SETS = 256, 30, 8
 
 
 class _Pass(NamedTuple):
@@ -25,8 +28,8 @@ class _Pass(NamedTuple):
     w: Array
     intercept: Array
     surplus: Array  # Of the sum.
-    active: Array  # Rows, of which the first `count` are still visited.
-    count: Array
+    active: Array  # Rows, of which the first `length` are still visited.
+    length: Array
     violation: Array
 
 
@@ -67,16 +70,30 @@ class Singles:
 
         def turn(carry: tuple[Array, _Pass]) -> tuple[Array, _Pass]:
             work, last = carry
-            return work + last.count + 1, self._passed(region, last, penalty, work + count)
+            return work + last.length + 1, self._passed(region, last, penalty, work + count)
 
         end = lax.while_loop(going, turn, (jnp.int32(0), start))[1]
         slopes = region.linear - times(self.x, end.w)
-        return Position(end.beta, slopes, end.intercept, self.squares.max(), end.w)
+        at = Position(end.beta, slopes, end.intercept, self.squares.max(), end.w)
+        # To crawl with few rows left, or for long, is bad conditioning, which suits working sets.
+        late = (region.free(end.beta).sum() <= _MOST_FREE) | (count >= _MOST_ALONE)
+        crawling = (end.violation > _FALL * first) & late
+        return trees.when(crawling, lambda at: self._by_sets(region, at), at)
+
+    def _by_sets(self, region: Region, at: Position) -> Position:
+        def spread(slopes: Array, rows: Array, changes: Array) -> Array:
+            return slopes - times(self.x, times(changes, self.x[rows]))
+
+        pairs = Pairs(lambda rows, columns: times(self.x[rows], self.x[columns].T))
+        at = self.refreshed(region, at._replace(beta=region.feasible(at.beta)))
+        at = at._replace(memory=true_first(region.free(at.beta))[0][: len(pairs.memory(at.beta))])
+        at = lax.fori_loop(0, _SETS, lambda _, at: pairs.stepped(region, at, spread), at)
+        return at._replace(memory=times(at.beta, self.x))
 
     def _passed(self, region: Region, last: _Pass, penalty: Array, seed: Array) -> _Pass:
         """Drops the rows that press on a bound harder than the last pass's largest violation."""
         size, rows = self._size, len(last.beta)
-        blocks, seed = (last.count + size - 1) // size, _mixed(seed)
+        blocks, seed = (last.length + size - 1) // size, _mixed(seed)
 
         def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
             (w, intercept), (x, beta, linear, lower, upper, reach) = carry, row
@@ -87,7 +104,7 @@ class Singles:
         def block(number: Array, now: _Pass) -> _Pass:
             # Read across the last pass's blocks, and shuffled, so that no order repeats.
             places = number + blocks * _shuffled(size, seed + number.astype(seed.dtype))
-            real = places < last.count
+            real = places < last.length
             own = last.active[jnp.where(real, places, 0)]
             beta, lower, upper = now.beta[own], region.box.lower[own], region.box.upper[own]
             reach = jnp.where(real, 1 / (self.squares[own] + penalty), 0)
@@ -100,14 +117,14 @@ class Singles:
                 w,
                 intercept,
                 now.surplus + jnp.sum(new - beta),
-                lax.dynamic_update_slice_in_dim(now.active, own[order], now.count, 0),
-                now.count + count,
+                lax.dynamic_update_slice_in_dim(now.active, own[order], now.length, 0),
+                now.length + count,
                 jnp.maximum(now.violation, jnp.where(room, jnp.abs(net), 0).max()),
             )
 
         start = last._replace(
             intercept=last.intercept + penalty * last.surplus,
-            count=jnp.int32(0),
+            length=jnp.int32(0),
             violation=jnp.zeros_like(penalty),
         )
         return lax.fori_loop(jnp.int32(0), blocks, block, start)

@@ -44,9 +44,17 @@ class ByResiduals(NamedTuple):
     def loss(self, w: Array, cache: Array) -> Array:
         return jnp.sum(cache * cache) / 2
 
-    def rise(self, old: Point, new: Point) -> Array:
-        """Of the loss, without the rounding of either value."""
-        return jnp.sum((new[1] - old[1]) * (new[1] + old[1])) / 2
+    def some_correlations(self, cache: Array, order: Array, count: Array) -> Array:
+        """Only those of the first `count` in `order` need be right."""
+
+        def one(place: Array, found: Array) -> Array:
+            return found.at[order[place]].set(self.correlation(cache, order[place]))
+
+        return lax.fori_loop(jnp.int32(0), count, one, jnp.zeros_like(self.norms))
+
+    def bend(self, direction: Array, image: Array) -> Array:
+        """`‖X direction‖²`, given `direction @ rows`."""
+        return jnp.sum(image * image)
 
 
 class ByGram(NamedTuple):
@@ -92,8 +100,11 @@ class ByGram(NamedTuple):
     def loss(self, w: Array, cache: Array) -> Array:
         return jnp.maximum(self.total - jnp.sum(w * (self.moments + cache)), 0) / 2
 
-    def rise(self, old: Point, new: Point) -> Array:
-        return jnp.sum((old[0] - new[0]) * (new[1] + old[1])) / 2
+    def some_correlations(self, cache: Array, order: Array, count: Array) -> Array:
+        return cache
+
+    def bend(self, direction: Array, image: Array) -> Array:
+        return jnp.sum(direction * image)
 
 
 Squares = ByResiduals | ByGram

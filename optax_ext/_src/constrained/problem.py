@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.types import PyTree
-from optax_ext._src.linesearch.box import Box, bounds
+from optax_ext._src.linesearch.box import Box, bounds, check_numbers
 
 
 class Multipliers(NamedTuple):
@@ -66,8 +66,7 @@ class Constraints:
         for name, function in {"eq": eq, "ineq": ineq}.items():
             if function is not None:
                 checks.function(name, function, "(params, *args), which may return several values")
-        if all(np.isscalar(bound) for bound in (lower, upper)):
-            bounds(lower, upper, 0.0)  # Other bounds can be checked only beside the parameters.
+        check_numbers(lower, upper)
         return cls(_traced_once("eq", eq), _traced_once("ineq", ineq), lower, upper)
 
     def on(self, params: PyTree, args: tuple[Any, ...]) -> "Problem":

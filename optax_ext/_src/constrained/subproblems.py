@@ -83,14 +83,14 @@ class Subproblems:
 
         count = len(self.is_ineq)
         units, penalty = Units(full(1), full(1, count)), Penalty(full(0, count), full(1, count))
-        counts: Any = (jnp.zeros((), jnp.int32) for _ in range(3))
+        futile, restorations, easings = (jnp.zeros((), jnp.int32) for _ in range(3))
         return SubproblemsState(
             protocol.unstarted(params),
             jax.tree.map(jnp.copy, params),
             trees.zeros_like(params),
             self.problem.no_multipliers(params),
             full(jnp.inf),
-            Outer(units, penalty, full(jnp.inf), *counts, jnp.array(False)),
+            Outer(units, penalty, full(jnp.inf), futile, restorations, easings, jnp.array(False)),
             Progress.unstarted(params),
             Patience.begun(full(0)),
         )

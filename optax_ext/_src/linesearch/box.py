@@ -69,6 +69,12 @@ def bounds(lower: PyTree, upper: PyTree, params: PyTree) -> Box:
     return Box(spread(lows), spread(highs))
 
 
+def check_numbers(lower: PyTree, upper: PyTree) -> None:
+    """For a factory. Other bounds than numbers can be checked only beside the parameters."""
+    if np.isscalar(lower) and np.isscalar(upper):
+        bounds(lower, upper, 0.0)
+
+
 def _leaves(name: str, bound: PyTree, params: PyTree, absent: float) -> list[Any]:
     """One bound for each leaf of `params`. Concrete ones stay on the host, to be checked."""
     leaves: list[Any] = []

@@ -17,9 +17,9 @@ NAMES = "linear", "rbf", "poly"
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str = dataclasses.field(metadata={"static": True})  # One of `NAMES`, or "custom".
-    degree: int | None = dataclasses.field(default=None, metadata={"static": True})
-    gamma: Array | None = None
-    coef0: Array | None = None
+    degree: int = dataclasses.field(default=1, metadata={"static": True})
+    gamma: Any = None
+    coef0: Any = None
     function: jax.tree_util.Partial | None = None
 
     def origin(self, x: Array) -> Array:

@@ -81,7 +81,7 @@ def lasso(
         weights: One for each row, for a weighted mean. 0 leaves it out, as for a validation fold.
         intercept: Whether to fit one. It is not penalised.
         tol: A bound on the duality gap. By default 1e-9 of the value in float64, 4e-6 in float32.
-        max_steps: Each is up to 100 sweeps over the coefficients that are not 0.
+        max_steps: Each is several sweeps over the coefficients that are not 0.
 
     Returns:
         A `Solution` whose `params` is a `LinearModel` with exact zeros, and whose `residual` is the
@@ -145,7 +145,7 @@ def _fitted(data: _Data, l1: Any, intercept: bool, *, relative: bool) -> Solutio
         status = first_status((~(shares >= 0).all(), Status.INVALID_INPUT), (True, found.status))
         return found._replace(params=model, aux=Penalties(l1, largest), status=status, state=None)
 
-    def onward(known: tuple[Array, ...], l1: Array) -> tuple[tuple[Array, ...], Solution]:
+    def onward(known: Any, l1: Array) -> tuple[Any, Solution]:
         """While the zeros stay the same, the path is a straight line."""
         last, coef, slope = known
         guess = coef + slope * (l1 - last)

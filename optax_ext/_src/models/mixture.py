@@ -31,7 +31,7 @@ class MixtureFit(NamedTuple):
 
 
 class _Settings(NamedTuple):
-    count: int
+    components: int
     kind: str
     num_restarts: int
     accelerate: bool
@@ -109,7 +109,7 @@ def _checked_start(init: Any, shape: tuple[int, int], kind: str) -> Mixture:
     gaussians.kind_of(init, kind, "init")
     if not checks.is_traced(init.weights) and not (init.weights > 0).all():
         raise ValueError(f"init.weights must be above 0, got {init.weights}.")
-    variances = np.linalg.eigvalsh if kind in ("full", "tied") else np.asarray
+    variances: Any = np.linalg.eigvalsh if kind in ("full", "tied") else np.asarray
     if not checks.is_traced(init.covariances) and variances(init.covariances).min() <= 0:
         raise ValueError("init.covariances must be positive definite.")
     return init
@@ -130,7 +130,7 @@ def _fitted(
     x, weights, floor = (jnp.asarray(own, dtype) for own in (x, weights, floor))
     # From the centre of the data, the means keep the digits that tell them apart.
     centre = lax.stop_gradient(times(weights / weights.sum(), x))[None]
-    rows = Rows.of(x - centre, weights, settings.count)
+    rows = Rows.of(x - centre, weights, settings.components)
 
     def e_step(mixture: Mixture) -> tuple[Array, Array]:
         shares, densities = gaussians.expected(mixture, rows, kind)
@@ -144,7 +144,7 @@ def _fitted(
     limits = {"tol": tol, "max_steps": settings.max_steps or max_steps, "history": settings.history}
 
     def from_key(key: Array) -> Solution:
-        shares = kmeans.clusters(lax.stop_gradient(rows), settings.count, key)
+        shares = kmeans.clusters(lax.stop_gradient(rows), settings.components, key)
         return solve(method, m_step(shares), **limits)
 
     if init is None:
@@ -163,7 +163,7 @@ def _fitted(
     free = _num_free(found.params, kind)
     criteria = (cost * free - 2 * found.value for cost in (jnp.log(weights.sum()), 2))
     aux = MixtureFit(*gaussians.posterior(found.params, x - centre, kind), *criteria)
-    invalid = (weights < 0).any() | ((weights > 0).sum() < settings.count) | jnp.isnan(floor)
+    invalid = (weights < 0).any() | ((weights > 0).sum() < settings.components) | jnp.isnan(floor)
     status = first_status((invalid, Status.INVALID_INPUT), (True, found.status))
     return found._replace(params=placed(found.params), aux=aux, status=status)
 

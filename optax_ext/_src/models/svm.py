@@ -92,7 +92,7 @@ def svm(
         degree: Of `"poly"`.
         coef0: Of `"poly"`.
         weights: One for each row. A weight of 0 leaves the row out, as for a validation fold.
-        tol: A bound on the duality gap. By default 1e-7 of the value in float64, 1e-5 in float32.
+        tol: A bound on the duality gap. By default 1e-8 of the value in float64, 1e-6 in float32.
         max_steps: As in `minimize`.
 
     Returns:
