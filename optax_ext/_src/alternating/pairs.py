@@ -24,6 +24,14 @@ _ROWS = 32  # Of K, that are held at once.
 @dataclasses.dataclass(frozen=True)
 class Pairs:
     entries: Callable[[Array, Array | None], Array]  # Of K, by rows and columns. None is all.
+    stored: Array | None = None  # K, if it is held.
+
+    @classmethod
+    def of(cls, matrix: Array) -> "Pairs":
+        def entries(rows: Array, columns: Array | None) -> Array:
+            return matrix[rows] if columns is None else matrix[rows[:, None], columns[None]]
+
+        return cls(entries, matrix)
 
     def times(self, beta: Array) -> Array:
         every = jnp.arange(len(beta), dtype=jnp.int32)
@@ -41,6 +49,11 @@ class Pairs:
             own = [lax.dynamic_slice_in_dim(x, turn * _ROWS, _ROWS) for x in (rows, changes)]
             return slopes - times(own[1], self.entries(own[0], None))
 
+        if (matrix := self.stored) is not None and jax.default_backend() == "cpu":
+            # One row at a time, none is copied.
+            return lax.fori_loop(
+                jnp.int32(0), count, lambda i, slopes: slopes - changes[i] * matrix[rows[i]], slopes
+            )
         return lax.fori_loop(jnp.int32(0), (count + _ROWS - 1) // _ROWS, part, slopes)
 
     def memory(self, beta: Array) -> Array:

@@ -61,16 +61,10 @@ def smo(
 
     def climber_of(like: Array, *args: Any) -> Pairs:
         if not callable(matrix):
-            return stored(jnp.asarray(matrix, like.dtype))
+            return Pairs.of(jnp.asarray(matrix, like.dtype))
         return Pairs(lambda rows, columns: _block(matrix, like, args, rows, columns))
 
     return box_quadratic.method_of("smo", region_of, climber_of)
-
-
-def stored(matrix: Array) -> Pairs:
-    return Pairs(
-        lambda rows, own: matrix[rows] if own is None else matrix[rows[:, None], own[None]]
-    )
 
 
 def _block(

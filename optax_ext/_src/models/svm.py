@@ -13,7 +13,6 @@ from optax_ext._src.alternating import box_quadratic
 from optax_ext._src.alternating.box_quadratic import Climber, Region
 from optax_ext._src.alternating.pairs import Pairs
 from optax_ext._src.alternating.singles import Singles
-from optax_ext._src.alternating.smo import stored
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.core.linalg import times
 from optax_ext._src.core.protocol import first_status
@@ -191,5 +190,5 @@ def _climber(kernel: Kernel, x: Array) -> Climber:
     if kernel.name == "linear" and len(x) > _MOST_PAIRED:
         return Singles(x, jnp.sum(x * x, axis=1))
     if len(x) <= _MOST_STORED:
-        return stored(kernel(x, x))
+        return Pairs.of(kernel(x, x))
     return Pairs(lambda rows, columns: kernel(x[rows], x if columns is None else x[columns]))
