@@ -78,7 +78,7 @@ def main():
     print_setup("scipy")
     optimizer, going = ox.augmented_lagrangian(eq=eq, ineq=ineq), {"SLSQP", "trust-constr"}
     solve = jax.jit(lambda data: ox.minimize(fun, jnp.zeros_like(data), optimizer, args=(data,)))
-    for size in (1_000, 10_000, 100_000, 1_000_000):
+    for size in (1_000, 10_000, 100_000):
         data = np.random.default_rng(0).normal(size=size)
         compiled = solve.lower(data).compile()
         memory = compiled.memory_analysis()

@@ -29,8 +29,9 @@ def of_transformation(case):
 
 
 def of_solver(name):
-    params = jnp.array([1.5, -1.0, 0.5])
-    optimizer = Solver.on(name, params).whole()
+    params, (name, _, stepping) = jnp.array([1.5, -1.0, 0.5]), name.partition("-")
+    case = Solver.on(name, params)
+    optimizer = case.build(inner=ox.sgd(0.01)) if stepping else case.whole()
     advance = jax.jit(lambda run: solver_step(optimizer, *run)[:2])
     return (params, optimizer.init(params)), lambda run, at: advance(run)
 
@@ -42,7 +43,7 @@ def of_learner(name):
 
 RUNS = {"-".join([n, *options]): (of_transformation, Case.of(n, options)) for n, options in CASES}
 RUNS |= {f"linear_learner-{name}": (of_learner, name) for name in RULES}
-RUNS |= {name: (of_solver, name) for name in SOLVERS}
+RUNS |= {name: (of_solver, name) for name in [*SOLVERS, "augmented_lagrangian-sgd"]}
 
 
 def halfway(name):
