@@ -66,7 +66,9 @@ def test_a_released_state_continues_like_an_unbroken_run(name):
     assert jax.eval_shape(lambda: restored) == jax.eval_shape(lambda: unbroken)
     found, expected = last_step(restored), last_step(unbroken)
     # A solver's state holds differences of nearby numbers, which other hardware rounds otherwise.
-    assert_close(*((found[0], expected[0]) if name in SOLVERS else (found, expected)))
+    # A step of the augmented Lagrangian is a rough solve, which magnifies that.
+    tolerance = 2e-3 if name == "augmented_lagrangian" else 1e-5
+    assert_close(*((found[0], expected[0]) if name in SOLVERS else (found, expected)), tolerance)
 
 
 if __name__ == "__main__":

@@ -151,6 +151,28 @@ def test_a_leap_keeps_a_probability_in_range_at_a_maximum_on_the_boundary(x64):
     assert 0 <= found.history.params.min() < 1e-9
 
 
+def test_in_float32_neither_a_slow_drift_nor_a_noisy_likelihood_misleads():
+    def e_step(params, counts):
+        logs = jnp.log(params[0]) + jax.scipy.stats.poisson.logpmf(counts[:, None], params[1])
+        return jax.nn.softmax(logs), jax.nn.logsumexp(logs, axis=1).sum()
+
+    def m_step(shares, counts):
+        return shares.mean(axis=0), counts @ shares / shares.sum(axis=0)
+
+    def run(rates, accelerate):
+        counts = np.random.default_rng(0).poisson(np.repeat(rates, 1000)).astype("f")
+        start, method = (jnp.array([0.4, 0.6]), rates * [0.99, 1.01]), methods[accelerate]
+        return ox.solve(method, start, args=(counts,), max_steps=20_000)
+
+    methods = {own: ox.em(e_step, m_step, accelerate=own) for own in (False, True)}
+    plain, quick = (run(np.array([2.0, 3.0]), own) for own in methods)
+    assert_close(plain.params, quick.params, 0.02)
+    for accelerate in methods:
+        found = run(np.array([10_000.0, 10_150]), accelerate)
+        assert found.status != ox.Status.NOT_MONOTONE
+        np.testing.assert_allclose(found.params[1], [10_000, 10_150], atol=30)
+
+
 def test_a_slow_map_is_no_success_for_its_short_steps(x64):
     method = ox.em(lambda x: (x, -((x - 2) ** 2)), lambda x: x + 1e-8 * (2 - x))
     assert ox.solve(method, 1.0).status == ox.Status.MAX_STEPS

@@ -99,7 +99,16 @@ def test_derivatives_with_respect_to_the_data(x64):
 
     step = 1e-4 * np.random.default_rng(0).normal(size=x.shape)
     change = jax.jvp(fitted, (x,), (step,))[1]
-    np.testing.assert_allclose(change, (fitted(x + step) - fitted(x - step)) / 2, 1e-3)
+    np.testing.assert_allclose(change, (fitted(x + step) - fitted(x - step)) / 2, 1e-3, 1e-12)
+
+
+def test_derivatives_do_not_depend_on_the_units():
+    def spread(scale):
+        return gaussian_mixture(scale * sample(150) * np.array([1, 1e3]), 3).params.means.sum()
+
+    for scale in (1.0, 1e4):
+        value, slope = jax.value_and_grad(spread)(scale)
+        assert_close(slope, value / scale, 1e-3)
 
 
 def test_tied_and_diagonal_covariances_that_look_alike_must_be_named():

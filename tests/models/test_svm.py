@@ -95,6 +95,15 @@ def test_features_of_very_unlike_sizes(copies, x64):
     assert_close(fit.params.coef @ fit.params.coef + hinges.sum(), abs(fit.params.dual_coef).sum())
 
 
+def test_a_gap_that_rounding_keeps_wide_is_no_success():
+    x, y = load_breast_cancer(return_X_y=True)
+    for cost in (1.0, 1e3, 1e6):
+        fit = svm(x / x.std(axis=0), y, C=cost)
+        assert fit.status == (
+            ox.Status.CONVERGED if fit.residual < 2e-3 * fit.value else ox.Status.STALLED
+        )
+
+
 def test_a_hard_margin_and_traced_faults():
     x, y = jnp.array([[0.0, 0], [1, 0.5], [3, 0.5], [5, 1]]), jnp.array([-1.0, -1, 1, 1])
     fit = jax.jit(lambda x, y, C: svm(x, y, C=C))

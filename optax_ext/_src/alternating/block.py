@@ -36,7 +36,7 @@ def _by_pairs(block: Array, box: Box, beta: Array, slopes: Array) -> tuple[Array
         drops = jnp.where((beta > box.lower) & (slopes < top), top - slopes, 0)
         bends = jnp.maximum(diagonal[i] + diagonal - 2 * block[i], flattest)
         gains = drops * (drops / bends)
-        j = first_true(gains == gains.max())
+        j = first_true(gains >= 0.999 * gains.max())  # XLA may round them twice, differently.
 
         up, down = box.upper[i] - beta[i], beta[j] - box.lower[j]
         length = jnp.minimum(drops[j] / bends[j], jnp.minimum(up, down))

@@ -178,13 +178,13 @@ def _advanced(
         gap, value = region.gap(at), region.value(at.beta, at.slopes)
         if tol is not None:
             return first_status((gap <= tol, Status.CONVERGED), (spent, Status.STALLED))
-        # Wide bounds multiply the rounding of the slopes, and can keep the gap large.
+        # The bounds multiply the rounding of the slopes, so the gap has a floor.
         top, bottom = region.extremes(at.beta, at.slopes)
-        scale = jnp.maximum(jnp.abs(region.linear), jnp.abs(at.slopes)).mean()
-        level = top - bottom <= 4 * eps * (scale + at.stiffest * norm(at.beta))
+        level = top - bottom <= 4 * eps * (jnp.abs(at.slopes).mean() + at.stiffest * norm(at.beta))
+        size = jnp.abs(value) + jnp.abs(jnp.sum(at.beta * (region.linear - at.slopes))) / 2
         return first_status(
             (gap <= max(1e-8, 10 * eps) * jnp.abs(value), Status.CONVERGED),
-            ((level | spent) & (top - bottom <= max(1e-6, 1e5 * eps) * scale), Status.CONVERGED),
+            ((level | spent) & (gap <= max(1e-6, 2 * eps**0.5) * size), Status.CONVERGED),
             (spent, Status.STALLED),
         )
 

@@ -182,14 +182,13 @@ def _advanced(
     before, value = lax.map(problem.value, jnp.stack([old, new]))
     watch = trees.select(fresh, Settling.begun(params, before), state.settling)
 
-    move = unflat(new - old, params)
-    fell = watch._replace(peak=before).fell(unflat(new, params), move, value, eps)
+    watch, fell = watch._replace(peak=before).fell(problem.value, new, value, eps)
     finite = jnp.isfinite(value) & jnp.isfinite(new).all()
     x, value = trees.select(finite & ~fell, (new, value), (old, before))
     moves, params = problem.moves(x), unflat(x, params)
     exact = problem.best_coordinate is not None
     residual = trees.max_norm(moves if exact else problem.optimality(x))
-    watch, status = watch.after(params, unflat(moves, params), value, eps)
+    watch, status = watch.after(unflat(old, params), params, unflat(moves, params), value, eps)
     status = first_status(
         (box.invalid, Status.INVALID_INPUT),
         (~finite | ~jnp.isfinite(residual), Status.NONFINITE),

@@ -68,11 +68,15 @@ def em(
         Dempster, Laird and Rubin, Maximum Likelihood from Incomplete Data via the EM Algorithm,
         1977.
     """
-    return method_of(Steps(e_step, m_step), bool(accelerate), monotone=True)
+    return method_of(Steps(e_step, m_step), bool(accelerate), monotone=True, units=_largest)
+
+
+def _largest(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.full_like(x, jnp.max(jnp.abs(x), initial=0)), params)
 
 
 def method_of(
-    steps: Steps, accelerate: bool, *, monotone: bool
+    steps: Steps, accelerate: bool, *, monotone: bool, units: Callable[[PyTree], PyTree]
 ) -> optax.GradientTransformationExtraArgs:
     """Without `monotone`, a plain step is taken even if the likelihood falls."""
 
@@ -100,10 +104,14 @@ def method_of(
             plain = there = evaluated(here.following)
             longest = state.longest
 
-        fell = watch.fell(plain.params, here.move, plain.value, eps) & monotone
+        fell = jnp.array(False)
+        if monotone:
+            watch, fell = watch.fell(lambda x: evaluated(x).value, plain.params, plain.value, eps)
         finite = here.finite & plain.finite
         there = trees.select(finite & ~fell, there, here)
-        watch, status = watch.after(there.params, there.move, there.value, eps, longest / 4)
+        watch, status = watch.after(
+            here.params, there.params, there.move, there.value, eps, longest / 4
+        )
         residual = trees.max_norm(there.move)
         status = first_status(
             (~finite, Status.NONFINITE),
@@ -135,6 +143,7 @@ def method_of(
         lambda params, grad, *args: trees.minus(params, steps.both(params, args)[1]),
         lambda params, value, *args: steps.both(params, args)[0],
         own_problem=True,
+        units=units,
     )
     return protocol.seeking(goal, init, update)
 

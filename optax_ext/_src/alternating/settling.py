@@ -1,14 +1,15 @@
 """When a method that repeats one ascending map has reached its fixed point.
 
 A slow map moves little while it is still far away. So the default test multiplies the next move by
-the number of steps that its rate leaves to go.
+the number of steps that its rate leaves to go, and takes no steady drift for rounding.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from optax_ext._src.core import convergence, trees
 from optax_ext._src.core.patience import Patience
@@ -16,19 +17,27 @@ from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 
+_LEAST_AHEAD = 50  # Steps, since a fast mode can hide a slow one.
+_MEMORY = 0.05  # The newest step's share in the running means.
+_NUDGES = 6
+
 
 class Settling(NamedTuple):
     extent: PyTree  # The largest size that each parameter has had, up to 1.
-    stride: Array  # The next move, as a share of the parameters.
+    trend: PyTree  # The running mean of the steps.
+    pace: Array  # And that of their lengths, as a share of the parameters.
+    stride: Array  # The next move, likewise.
     peak: Array  # The highest value.
+    noise: Array  # Its rounding, once a fall has had that measured.
     calm: Array  # Whether the last step passed the test. One alone may be a passing transient.
     patience: Patience
 
     @classmethod
     def begun(cls, params: PyTree, value: Any = 0) -> "Settling":
         extent = jax.tree.map(lambda x: convergence.extended(jnp.zeros_like(x), x), params)
-        stride, peak = (jnp.array(own, trees.scalar_type(params)) for own in (0, value))
-        return cls(extent, stride, peak, jnp.array(False), Patience.begun(peak))
+        zero, peak = (jnp.array(own, trees.scalar_type(params)) for own in (0, value))
+        trend, patience = trees.zeros_like(params), Patience.begun(peak)
+        return cls(extent, trend, zero, zero, peak, zero, jnp.array(False), patience)
 
     def share(self, params: PyTree, move: PyTree, eps: float) -> Array:
         """An entry near 0 is as uncertain as the rounding of the largest in its array makes it."""
@@ -39,35 +48,50 @@ class Settling(NamedTuple):
 
         return trees.largest(own, params, move, self.extent)
 
-    def fell(self, params: PyTree, move: PyTree, value: Array, eps: float) -> Array:
-        """Whether `value`, reached by `move`, is below the peak by more than rounding."""
-        lower = self.peak - value > eps**0.6 * (jnp.abs(self.peak) + 1)
-        return lower & (self.share(params, move, eps) > 100 * eps)
+    def fell(
+        self, value_fn: Callable[[PyTree], Array], params: PyTree, value: Array, eps: float
+    ) -> tuple["Settling", Array]:
+        """Whether `value`, at `params`, is below the peak by more than its rounding.
+
+        Terms that cancel round by far more than their sum's size shows, so that is measured.
+        """
+
+        def lower(noise: Array) -> Array:
+            return self.peak - value > eps**0.6 * (jnp.abs(self.peak) + 1) + 4 * noise
+
+        def nudged(count: Array, noise: Array) -> Array:
+            move = jax.tree.map(jnp.multiply, params, trees.irregular(params, count))
+            return jnp.fmax(noise, jnp.abs(value_fn(trees.plus(params, 100 * eps, move)) - value))
+
+        turns = jnp.where(lower(self.noise) & jnp.isfinite(value), jnp.int32(_NUDGES), 0)
+        noise = lax.fori_loop(jnp.int32(0), turns, nudged, self.noise)
+        return self._replace(noise=noise), lower(noise)
 
     def after(
-        self, params: PyTree, move: PyTree, value: Array, eps: float, least_ahead: Any = 1
+        self, old: PyTree, params: PyTree, move: PyTree, value: Array, eps: float, ahead: Any = 1
     ) -> tuple["Settling", Array]:
         """Also the `Status` by the default test. `move` is the next one, from `params`."""
-        stride = self.share(params, move, eps)
+        step, stride = trees.minus(params, old), self.share(params, move, eps)
+        trend = trees.plus(self.trend, _MEMORY, trees.minus(step, self.trend))
+        length = self.share(params, step, eps)
+        pace = self.pace + _MEMORY * (length - self.pace)
+        # A trend that outlasts its steps is only the memory of earlier ones.
+        drifting = jnp.minimum(self.share(params, trend, eps), length) > pace / 4
+        patience = self.patience.after(stride, value, eps)
+        patience = patience._replace(idle=jnp.where(drifting, 0, patience.idle))
+
         accuracy = max(1e-7, 1000 * eps)
         calm = stride * stride <= accuracy * (self.stride - stride)
-        calm &= stride * least_ahead <= accuracy
-        new = Settling(
-            jax.tree.map(convergence.extended, self.extent, params),
-            stride,
-            jnp.maximum(self.peak, value),
-            calm,
-            self.patience.after(stride, value, eps),
+        calm &= stride * jnp.maximum(ahead, _LEAST_AHEAD) <= accuracy
+        rounding = (stride <= 2 * eps) | (patience.spent & (stride <= max(1e-9, eps**0.5)))
+        status = first_status(
+            ((calm & self.calm) | rounding, Status.CONVERGED), (patience.spent, Status.STALLED)
         )
-        # A move that has stopped shrinking is rounding, if it is this small.
-        spent = new.patience.spent & (stride <= max(1e-9, eps**0.5))
-        return new, first_status(
-            ((calm & self.calm) | (stride <= 4 * eps) | spent, Status.CONVERGED),
-            (new.patience.spent, Status.STALLED),
-        )
+        extent = jax.tree.map(convergence.extended, self.extent, params)
+        peak = jnp.maximum(self.peak, value)
+        return Settling(extent, trend, pace, stride, peak, self.noise, calm, patience), status
 
     def within(self, residual: Array, tol: Array) -> Array:
         """The `Status` under a given `tol`."""
-        return first_status(
-            (residual <= tol, Status.CONVERGED), (self.patience.spent, Status.STALLED)
-        )
+        spent = self.patience.spent
+        return first_status((residual <= tol, Status.CONVERGED), (spent, Status.STALLED))

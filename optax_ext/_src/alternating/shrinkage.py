@@ -116,7 +116,7 @@ def _working_set(data: Squares, l1: Array, state: ShrinkageState) -> tuple[Array
         lambda least: jnp.maximum(least + (top - least) / 8, least * 1.001),
         jnp.zeros_like(top),
     )
-    return true_first(members | (gains > least) | ((gains == top) & (top > 0)))
+    return true_first(members | (gains > least) | (gains > 0.999 * top))
 
 
 def _descended(data: Squares, l1: Array, l2: Array, state: ShrinkageState, fall: Array) -> Array:

@@ -16,7 +16,10 @@ def finite(name: str, value: Any, *, keep_integers: bool = False) -> Any:
         raise TypeError(f"{name} must be a dense array: pass {name}.toarray().")
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}.")
+        raise TypeError(
+            f"{name} must hold real numbers, got dtype {array.dtype}. For a table of numbers of "
+            f"mixed types, pass {name}.astype(float)."
+        )
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array if keep_integers else array.astype(float)
     if not is_traced(array):

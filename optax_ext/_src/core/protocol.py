@@ -97,6 +97,7 @@ class Goal(NamedTuple):
     # That of `optimality`: known, or to be factored at any size after differentiating in a mode.
     jacobian: Literal["identity", "forward", "reverse"] | None = None
     own_problem: bool = False  # Whether the method would ignore an objective.
+    units: Callable[[PyTree], PyTree] | None = None  # Where `optimality` is in those of `params`.
     uneven: bool = False  # Whether its inner loops vary so much that a CPU should not batch them.
     constrained: Constrained | None = None  # It takes the place of `optimality`.
 

@@ -16,7 +16,15 @@ import jax.scipy.sparse.linalg
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_ext._src.core.linalg import equilibrated, flat, norm, rank_threshold, times, unflat
+from optax_ext._src.core.linalg import (
+    equilibrated,
+    flat,
+    norm,
+    power_of_two,
+    rank_threshold,
+    times,
+    unflat,
+)
 from optax_ext._src.core.minres import minres
 from optax_ext._src.core.protocol import Goal, Saddle
 from optax_ext._src.core.types import PyTree
@@ -82,9 +90,14 @@ def attach(
         push = _slope(
             lambda own: flat(optimality(own, params)), of_optimality, tangents[2][0], success
         )
-        shift = _inverse_times(
-            lambda x: flat(optimality(of_optimality, unflat(x, params))), flat(params), -push, goal
-        )
+        units: Any = 1
+        if goal.units is not None:
+            units = power_of_two(lax.stop_gradient(flat(goal.units(params))))
+
+        def scaled(x: Array) -> Array:
+            return flat(optimality(of_optimality, unflat(x * units, params))) / units
+
+        shift = units * _inverse_times(scaled, flat(params) / units, -push / units, goal)
         change = _slope(lambda own: valued(own, params), of_value, tangents[2][1], success)
         if not goal.stationary:
             slopes = jax.grad(functools.partial(valued, of_value))(params)

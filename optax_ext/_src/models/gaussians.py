@@ -167,3 +167,15 @@ def maximised(shares: Array, rows: Rows, kind: str, floor: Array) -> Mixture:
     # Rounding would drown `floor` beside a large variance, and leave collinear rows no factor.
     ridge = eye * (floor + 4 * width**0.5 * eps * spread)
     return Mixture(weights, means, (spread + spread.mT) / 2 + ridge)
+
+
+def units(mixture: Mixture, kind: str) -> Mixture:
+    """The natural size of each parameter."""
+    own, matrices = mixture.covariances, kind in ("full", "tied")
+    variances = jnp.diagonal(own, axis1=-2, axis2=-1) if matrices else own.reshape(len(own), -1)
+    spreads = jnp.sqrt(variances)
+    return Mixture(
+        jnp.ones_like(mixture.weights),
+        jnp.broadcast_to(spreads, mixture.means.shape),
+        spreads[..., None] * spreads[..., None, :] if matrices else own,
+    )

@@ -17,7 +17,8 @@ def clusters(rows: Rows, count: int, key: Array) -> Array:
 
     def lloyd(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         squares = _distances(rows, carry[0])
-        nearest = squares == squares.min(axis=1, keepdims=True)
+        # XLA may compute them twice and round them differently, so that none equals the least.
+        nearest = squares <= squares.min(axis=1, keepdims=True) * (1 + 1e-4)
         # Centres that coincide share their rows, so none starts empty.
         shares = nearest.astype(squares.dtype)
         shares /= shares.sum(axis=1, keepdims=True)

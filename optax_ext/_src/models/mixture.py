@@ -140,7 +140,12 @@ def _fitted(
         return gaussians.maximised(shares, rows, kind, floor)
 
     # `reg_covar` is in the M step alone, as in scikit-learn, so a right step can lose a little.
-    method = em.method_of(Steps(e_step, m_step), settings.accelerate, monotone=False)
+    method = em.method_of(
+        Steps(e_step, m_step),
+        settings.accelerate,
+        monotone=False,
+        units=lambda own: gaussians.units(own, kind),
+    )
     limits = {"tol": tol, "max_steps": settings.max_steps or max_steps, "history": settings.history}
 
     def from_key(key: Array) -> Solution:
