@@ -173,6 +173,14 @@ def test_in_float32_neither_a_slow_drift_nor_a_noisy_likelihood_misleads():
         np.testing.assert_allclose(found.params[1], [10_000, 10_150], atol=30)
 
 
+def test_a_slow_drift_after_a_quick_start_is_followed_in_float32():
+    rates = jnp.array([0.5, 3e-4])
+    method = ox.em(lambda x: (x, -1e4 - jnp.sum((x - 1) ** 2) / 1e3), lambda x: x + rates * (1 - x))
+    found = ox.solve(method, jnp.array([90.0, 0.8]), max_steps=50_000)
+    assert found.success
+    assert_close(found.params, np.ones(2), 1e-3)
+
+
 def test_a_slow_map_is_no_success_for_its_short_steps(x64):
     method = ox.em(lambda x: (x, -((x - 2) ** 2)), lambda x: x + 1e-8 * (2 - x))
     assert ox.solve(method, 1.0).status == ox.Status.MAX_STEPS

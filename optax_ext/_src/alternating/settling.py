@@ -12,21 +12,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core import convergence, trees
+from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 
 _LEAST_AHEAD = 50  # Steps, since a fast mode can hide a slow one.
-_MEMORY = 0.05  # The newest step's share in the running means.
+_MEMORY = 0.1  # The newest step's share in the trend.
 _NUDGES = 6
 
 
 class Settling(NamedTuple):
     extent: PyTree  # The largest size that each parameter has had, up to 1.
-    trend: PyTree  # The running mean of the steps.
-    pace: Array  # And that of their lengths, as a share of the parameters.
-    stride: Array  # The next move, likewise.
+    trend: PyTree  # The running mean of the steps' directions.
+    stride: Array  # The next move, as a share of the parameters.
     peak: Array  # The highest value.
     noise: Array  # Its rounding, once a fall has had that measured.
     calm: Array  # Whether the last step passed the test. One alone may be a passing transient.
@@ -37,7 +37,7 @@ class Settling(NamedTuple):
         extent = jax.tree.map(lambda x: convergence.extended(jnp.zeros_like(x), x), params)
         zero, peak = (jnp.array(own, trees.scalar_type(params)) for own in (0, value))
         trend, patience = trees.zeros_like(params), Patience.begun(peak)
-        return cls(extent, trend, zero, zero, peak, zero, jnp.array(False), patience)
+        return cls(extent, trend, zero, peak, zero, jnp.array(False), patience)
 
     def share(self, params: PyTree, move: PyTree, eps: float) -> Array:
         """An entry near 0 is as uncertain as the rounding of the largest in its array makes it."""
@@ -72,11 +72,10 @@ class Settling(NamedTuple):
     ) -> tuple["Settling", Array]:
         """Also the `Status` by the default test. `move` is the next one, from `params`."""
         step, stride = trees.minus(params, old), self.share(params, move, eps)
-        trend = trees.plus(self.trend, _MEMORY, trees.minus(step, self.trend))
         length = self.share(params, step, eps)
-        pace = self.pace + _MEMORY * (length - self.pace)
-        # A trend that outlasts its steps is only the memory of earlier ones.
-        drifting = jnp.minimum(self.share(params, trend, eps), length) > pace / 4
+        direction = jax.tree.map(lambda own: safe_divide(own, length.astype(own.dtype)), step)
+        trend = trees.plus(self.trend, _MEMORY, trees.minus(direction, self.trend))
+        drifting = self.share(params, trend, eps) > 0.4
         patience = self.patience.after(stride, value, eps)
         patience = patience._replace(idle=jnp.where(drifting, 0, patience.idle))
 
@@ -89,7 +88,7 @@ class Settling(NamedTuple):
         )
         extent = jax.tree.map(convergence.extended, self.extent, params)
         peak = jnp.maximum(self.peak, value)
-        return Settling(extent, trend, pace, stride, peak, self.noise, calm, patience), status
+        return Settling(extent, trend, stride, peak, self.noise, calm, patience), status
 
     def within(self, residual: Array, tol: Array) -> Array:
         """The `Status` under a given `tol`."""
