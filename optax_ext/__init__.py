@@ -56,6 +56,9 @@ if TYPE_CHECKING:
     from optax_ext._src.online.rda import rda as rda
     from optax_ext._src.online.truncation import simple_truncation as simple_truncation
     from optax_ext._src.online.truncation import truncated_gradient as truncated_gradient
+    from optax_ext._src.search.backtracking import backtracking as backtracking
+    from optax_ext._src.search.branch_and_bound import branch_and_bound as branch_and_bound
+    from optax_ext._src.search.tree import Tree as Tree
     from optax_ext._src.second_order.bfgs import bfgs as bfgs
     from optax_ext._src.second_order.bfgs import dfp as dfp
     from optax_ext._src.second_order.bfgs import scale_by_bfgs as scale_by_bfgs
@@ -122,6 +125,9 @@ _HOMES = {
     "online.ftrl": ["ftrl"],
     "online.rda": ["rda"],
     "online.truncation": ["simple_truncation", "truncated_gradient"],
+    "search.backtracking": ["backtracking"],
+    "search.branch_and_bound": ["branch_and_bound"],
+    "search.tree": ["Tree"],
     "second_order.bfgs": ["bfgs", "dfp", "scale_by_bfgs", "scale_by_dfp"],
     "second_order.inverse_hessian": ["inverse_hessian"],
     "second_order.lbfgs": ["lbfgs", "scale_by_lbfgs"],

@@ -5,21 +5,27 @@ from typing import TYPE_CHECKING
 from optax_ext._src import lazy as _lazy
 
 if TYPE_CHECKING:
+    from optax_ext._src.models.best_subset import best_subset as best_subset
     from optax_ext._src.models.fits import Uncertainty as Uncertainty
     from optax_ext._src.models.fits import curve_fit as curve_fit
     from optax_ext._src.models.fits import lstsq as lstsq
     from optax_ext._src.models.gaussians import Mixture as Mixture
+    from optax_ext._src.models.knapsack import knapsack as knapsack
     from optax_ext._src.models.lasso import LinearModel as LinearModel
     from optax_ext._src.models.lasso import lasso as lasso
     from optax_ext._src.models.lasso import lasso_path as lasso_path
+    from optax_ext._src.models.milp import milp as milp
     from optax_ext._src.models.mixture import gaussian_mixture as gaussian_mixture
     from optax_ext._src.models.svm import SVM as SVM
     from optax_ext._src.models.svm import svm as svm
 
 _HOMES = {
+    "models.best_subset": ["best_subset"],
     "models.fits": ["Uncertainty", "curve_fit", "lstsq"],
     "models.gaussians": ["Mixture"],
+    "models.knapsack": ["knapsack"],
     "models.lasso": ["LinearModel", "lasso", "lasso_path"],
+    "models.milp": ["milp"],
     "models.mixture": ["gaussian_mixture"],
     "models.svm": ["SVM", "svm"],
 }

@@ -111,14 +111,14 @@ def constant_rate(method: str, value: Any) -> Scalar:
     return positive("learning_rate", value)
 
 
-def period(name: str, value: Any) -> Scalar:
-    """A number of steps. It shapes no array, so it may be traced."""
+def period(name: str, value: Any, *, least: int = 1) -> Scalar:
+    """A count, as of steps. It shapes no array, so it may be traced."""
     array = _as_array(name, value, (jnp.integer,), "a whole number")
     if is_traced(array):
         return array.astype(jnp.int32)
     concrete = np.asarray(array)
-    if not np.all((concrete >= 1) & (concrete <= np.iinfo(np.int32).max)):
-        raise ValueError(f"{name} must be from 1 to 2**31 - 1, got {value}.")
+    if not np.all((concrete >= least) & (concrete <= np.iinfo(np.int32).max)):
+        raise ValueError(f"{name} must be from {least} to 2**31 - 1, got {value}.")
     return concrete.astype(np.int32)
 
 
@@ -183,11 +183,19 @@ def parameters(
         )
 
 
-def solver_parameters(method: str, params: PyTree, *, allow_complex: bool = False) -> PyTree:
+def solver_parameters(
+    method: str, params: PyTree, *, allow_complex: bool = False, allow_integers: bool = False
+) -> PyTree:
     """Returns them as arrays. A solver compares nearby points, which half precision cannot do."""
     remedy = "Write 1.0 for 1, or cast it to a float dtype"
-    parameters(method, params, allow_complex=allow_complex, for_integers=remedy)
-    for path, leaf in jax.tree.leaves_with_path(params):
+
+    def unless_allowed(leaf: Any) -> Any:
+        whole = jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+        return None if allow_integers and whole else leaf
+
+    rest = jax.tree.map(unless_allowed, params)
+    parameters(method, rest, allow_complex=allow_complex, for_integers=remedy)
+    for path, leaf in jax.tree.leaves_with_path(rest):
         if (dtype := jnp.result_type(leaf)).itemsize < 4:
             raise TypeError(
                 f"{method} cannot work on params{jax.tree_util.keystr(path)} in {dtype}, which is "

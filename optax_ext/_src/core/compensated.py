@@ -7,7 +7,7 @@ which is the first minute of a click log.
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 class Sum(NamedTuple):
@@ -22,6 +22,23 @@ class Sum(NamedTuple):
         term = term + self.low
         high = self.high + term
         return Sum(high, term - (high - self.high))
+
+    def joined(self, other: "Sum") -> "Sum":
+        """The sum of both, to twice the dtype's digits even where they cancel (Knuth's two-sum)."""
+        high = self.high + other.high
+        share = high - self.high
+        dropped = (self.high - (high - share)) + (other.high - share)
+        return Sum(high, jnp.zeros_like(high)).plus(dropped + (self.low + other.low))
+
+    def scaled(self, sign: Array | int) -> "Sum":
+        """By -1, 0 or 1."""
+        factor = jnp.asarray(sign).astype(self.high.dtype)
+        return Sum(factor * self.high, factor * self.low)
+
+    def total(self) -> "Sum":
+        """Of a vector of sums."""
+        zero = jnp.zeros((), self.high.dtype)
+        return lax.reduce(self, Sum(zero, zero), Sum.joined, (0,))
 
     def since(self, earlier: "Sum") -> Array:
         """What was added after the reading `earlier`, however large the sum has grown."""

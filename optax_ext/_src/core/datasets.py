@@ -65,6 +65,12 @@ def column(name: str, value: Any, rows: int) -> Any:
     return array
 
 
+def mean(x: jax.Array, shares: jax.Array) -> jax.Array:
+    """Of the rows. Measured from one of them, so that a constant column less its mean is just 0."""
+    row = x[jnp.argmax(shares)]
+    return row + jnp.sum(shares[:, None] * (x - row[None]), 0)
+
+
 def working_type(*arrays: Any) -> np.dtype:
     """The widest of their dtypes that JAX allows, and at least float32."""
     return max((accumulator_dtype(array) for array in arrays), key=lambda dtype: dtype.itemsize)

@@ -99,6 +99,7 @@ class Goal(NamedTuple):
     own_problem: bool = False  # Whether the method would ignore an objective.
     units: Callable[[PyTree], PyTree] | None = None  # Where `optimality` is in those of `params`.
     uneven: bool = False  # Whether its inner loops vary so much that a CPU should not batch them.
+    discrete: bool = False  # Whether `params` may be integers, and stay put as the problem moves.
     constrained: Constrained | None = None  # It takes the place of `optimality`.
 
 

@@ -72,7 +72,8 @@ class Solution(NamedTuple):
                 found = [Status(code) for code in codes.tolist()]
                 names = (f"{n} {status.name}" for n, status in zip(counts, found, strict=True))
                 outcome = ", ".join(names) if outcome.ndim else found[0].name  # type: ignore[assignment]
-                advice = [f"  # {s.name}: {_ADVICE[s]}\n" for s in found if s in _ADVICE]
+                known = getattr(self.state, "advice", _ADVICE)
+                advice = [f"  # {s.name}: {known[s]}\n" for s in found if s in known]
         shown = {name: getattr(self, name) for name in ("params", "value", "residual", "num_steps")}
         with np.printoptions(threshold=20):
             fields = [f"  {name}={_brief(field)},\n" for name, field in shown.items()]

@@ -25,7 +25,9 @@ def cast_like(tree: PyTree, like: PyTree) -> PyTree:
 
 def _real_types(tree: PyTree) -> list[Any]:
     # `optax.tree.map_params` calls `init` on a tree without leaves.
-    return [jnp.finfo(jnp.result_type(x)).dtype for x in jax.tree.leaves(tree) or [np.float32(0)]]
+    dtypes = map(jnp.result_type, jax.tree.leaves(tree) or [np.float32(0)])
+    default = jnp.result_type(float)  # For the integers of a search.
+    return [default if jnp.issubdtype(x, jnp.integer) else jnp.finfo(x).dtype for x in dtypes]
 
 
 def scalar_type(tree: PyTree) -> np.dtype:
@@ -107,6 +109,14 @@ def shapes(x: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
     return structure, [np.shape(leaf) for leaf in leaves]
 
 
+def mixed(bits: Array) -> Array:
+    """A one-to-one hash of each uint32."""
+    for _ in range(2):
+        bits *= jnp.uint32(0x9E3779B1)
+        bits ^= bits >> 15
+    return bits
+
+
 def irregular(like: PyTree, seed: Scalar = 0) -> PyTree:
     """Fixed numbers of either sign, of size 1/2 to 1, that line up with no problem's structure.
 
@@ -115,10 +125,7 @@ def irregular(like: PyTree, seed: Scalar = 0) -> PyTree:
 
     def leaf(number: int, own: Array) -> Array:
         bits = lax.iota(jnp.uint32, own.size) + jnp.uint32(7919 * number + 1)
-        bits += jnp.asarray(seed).astype(jnp.uint32) * 104729
-        for _ in range(2):
-            bits *= jnp.uint32(0x9E3779B1)
-            bits ^= bits >> 15
+        bits = mixed(bits + jnp.asarray(seed).astype(jnp.uint32) * 104729)
         uniform = (bits >> 8).astype(jnp.finfo(own.dtype).dtype) * 2.0**-24
         signed = jnp.where(uniform < 0.5, uniform - 1, uniform).reshape(own.shape)
         return jnp.zeros_like(own) + signed.astype(own.dtype)  # The zeros carry the sharding.

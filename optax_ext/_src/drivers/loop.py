@@ -128,8 +128,8 @@ class Loop:
             status = jnp.where(run.confirming & (verdict != int(Status.RUNNING)), verdict, status)
 
         best, violation = self._best(run, new)
-        # A last update that only looked is no step.
-        counts = moved | (status == int(Status.RUNNING))
+        # A last update that only looked is no step, though in a search it is the proof.
+        counts = moved | (status == int(Status.RUNNING)) | self.goal.discrete
         history = run.history
         if history is not None:
             entry = History(new.value, new.residual, None if history.params is None else params)

@@ -74,8 +74,9 @@ def run(
     optimality_fn: Callable[..., PyTree] | None,
 ) -> Solution:
     checks.optimizer(optimizer)
+    discrete = (getattr(optimizer, "goal", None) or PLAIN).discrete
     params = checks.solver_parameters(
-        "solve" if fun is None else "minimize", params, allow_complex=True
+        "solve" if fun is None else "minimize", params, allow_complex=True, allow_integers=discrete
     )
     if trees.size(params) == 0:
         raise ValueError(f"params must hold at least one number, got {params!r}.")
@@ -160,6 +161,11 @@ def _compiled(
             saddle, solution.value, state.multipliers, success, goal
         )
         state = state._replace(multipliers=multipliers)
+    elif goal.discrete and problem.optimality_fn is None:
+        params = solution.params
+        value = implicit.following(
+            solution.value, success, lambda: value_fn(params).astype(solution.value.dtype)
+        )
     else:
         condition = optimality_fn if known else _HIDDEN
         params, value = implicit.attach(

@@ -166,13 +166,7 @@ def _squares(
     """Centred and weighted; and the centre of `[x y]`."""
     centre = jnp.zeros(x.shape[1] + 1, x.dtype)
     if intercept:
-        # From a row, a constant column is exactly 0, and its rounding gets no coefficient.
-        row = jnp.argmax(shares)
-        means = (
-            own[row] + jnp.sum(shares[:, None] * (own - own[row][None]), 0)
-            for own in (x, y[:, None])
-        )
-        centre = jnp.concatenate(list(means))
+        centre = jnp.concatenate([datasets.mean(own, shares) for own in (x, y[:, None])])
 
     def part(start: Array, size: int) -> Array:
         own = [lax.dynamic_slice_in_dim(whole, start, size) for whole in (x, y[:, None], shares)]

@@ -1,0 +1,102 @@
+"""The 0/1 knapsack."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_ext._src.core import checks, datasets
+from optax_ext._src.core.compensated import Sum
+from optax_ext._src.core.solution import Solution
+from optax_ext._src.core.status import Status
+from optax_ext._src.core.types import PyTree, Scalar
+from optax_ext._src.models.searching import Effort, history_length, searched, too_large
+from optax_ext._src.search.bounding import Bounding
+from optax_ext._src.search.knapsack.explorer import Knapsack
+
+MOST_ITEMS = 1_000_000
+
+
+def knapsack(
+    values: Any,
+    weights: Any,
+    capacity: Scalar,
+    *,
+    tol: Scalar | None = None,
+    max_steps: int = 1000,
+    nodes_per_step: int = 100_000,
+    state: PyTree = None,
+    history: bool = False,
+) -> Solution:
+    """Maximises `values · x` with `weights · x ≤ capacity`, where each of x is 0 or 1.
+
+    Whole values are decided exactly. Their total must stay below 2²⁴ in float32, and 2⁵³ in float64.
+
+    Args:
+        values: A vector of at most a million numbers, of any sign.
+        weights: Likewise. Each that is not whole is trusted to its own rounding and no further, so
+            that 0.1 and 0.2 fit in 0.3.
+        capacity: One number.
+        tol: The gap that is accepted. By default 0 for whole values, and otherwise 16 roundings.
+        max_steps: With `nodes_per_step`, the budget.
+        nodes_per_step: How many nodes a step visits.
+        state: That of an earlier result, to go on from.
+        history: Keeps the value and the gap after each step.
+
+    Returns:
+        A `Solution` whose `params` is x, as floats, and whose `residual` is the gap. No pack is worth
+        more than `aux.bound`, and `aux.num_nodes` were visited.
+
+    Example:
+        >>> best = ox.models.knapsack([60, 100, 120], [10, 20, 30], 50)
+        >>> best.params.tolist(), float(best.value)
+        ([0.0, 1.0, 1.0], 220.0)
+    """
+    values = datasets.finite("values", values)
+    weights = datasets.finite("weights", weights, keep_integers=True)
+    capacity = checks.scalar("capacity", datasets.finite("capacity", capacity, keep_integers=True))
+    if values.ndim != 1 or weights.shape != values.shape or not 0 < len(values) <= MOST_ITEMS:
+        raise ValueError(
+            f"values and weights must be vectors of one length, from 1 to {MOST_ITEMS:,}, got "
+            f"shapes {values.shape} and {weights.shape}. For several problems, use jax.vmap; for "
+            "several capacities to one pack, ox.models.milp."
+        )
+    effort = Effort.checked(tol, max_steps, nodes_per_step, state)
+    dtype = datasets.working_type(values, datasets.finite("weights", weights))
+    data = values, _in_two_parts(weights, dtype, -1), _in_two_parts(capacity, dtype, 1)
+    found = _packed(data, effort, history_length(history, max_steps))
+    if not checks.is_traced(found) and found.state.fault == int(Status.INVALID_INPUT):
+        digits = jnp.finfo(dtype).nmant + 1
+        raise too_large(
+            f"A pack's values can total 2**{digits}, or the weights 2**{2 * digits - 2}", dtype
+        )
+    return found
+
+
+def _in_two_parts(given: Any, dtype: Any, towards: int) -> tuple[Any, Any]:
+    """With the digits that `dtype` drops, and moved by its own rounding so as to fit."""
+    xp: Any = jnp if checks.is_traced(given) else np
+    given = lax.stop_gradient(given) if xp is jnp else np.asarray(given)
+    if not jnp.issubdtype(given.dtype, jnp.floating):
+        given = given if given.dtype.itemsize >= 4 else given.astype(np.int32)
+        # Past the dtype's digits, an integer is the sum of its leading bits and the rest.
+        leading = given - given % 2**12
+        high = leading.astype(dtype)
+        return high, (given - high.astype(given.dtype)).astype(dtype)
+    high, wide = given.astype(dtype), max(given.dtype, dtype, key=lambda own: own.itemsize)
+    error = max(float(jnp.finfo(given.dtype).eps) / 2, float(jnp.finfo(dtype).eps) ** 2)
+    leeway = xp.where(given == xp.round(given), 0, towards * error * xp.abs(high))
+    return high, (given.astype(wide) - high.astype(wide)).astype(dtype) + leeway.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _packed(data: tuple[Array, Any, Any], effort: Effort, history: int | None) -> Solution:
+    weights, capacity = (Sum.of(high).joined(Sum.of(low)) for high, low in data[1:])
+    values = data[0].astype(weights.high.dtype)
+    explorer = Knapsack.of(lax.stop_gradient(values), weights, capacity)
+    search = Bounding(explorer, values, None, len(values), maximize=True)
+    data = values, weights, capacity
+    return searched("knapsack", search, data, lambda x, data: jnp.sum(x * data[0]), effort, history)

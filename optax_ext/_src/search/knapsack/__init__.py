@@ -1,0 +1,1 @@
+"""The bounds and the tree of the 0/1 knapsack."""

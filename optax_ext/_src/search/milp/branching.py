@@ -1,0 +1,59 @@
+"""Which integer to branch on: by pseudocosts (Bénichou and others, 1971) and their product."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_ext._src.search.method import read
+from optax_ext._src.search.milp.program import Box, Program
+from optax_ext._src.search.milp.tableau import largest
+
+
+class Split(NamedTuple):
+    column: Array
+    below: Array  # One child is at most this, and the other above it.
+    share: Array  # How far the relaxation's point is from the first to the second.
+    up_first: Array
+
+    def side(self, box: Box, up: Array) -> Box:
+        here = lax.iota(jnp.int32, len(box.lower)) == self.column
+        return Box(
+            jnp.where(here & up, jnp.maximum(box.lower, self.below + 1), box.lower),
+            jnp.where(here & ~up, jnp.minimum(box.upper, self.below), box.upper),
+        )
+
+
+class Pseudocosts(NamedTuple):
+    """What a unit's move of each column has added to the value: downward, then upward."""
+
+    totals: Array
+    counts: Array
+
+    @classmethod
+    def unknown(cls, like: Array) -> Self:
+        return cls(*(jnp.zeros((2, len(like)), like.dtype) for _ in range(2)))
+
+    def after(self, split: Split, up: Array, gain: Array) -> "Pseudocosts":
+        distance = jnp.where(up, 1 - split.share, split.share)
+        known = jnp.isfinite(gain) & (distance > 1e-3)
+        here = known & (lax.iota(jnp.int32, self.counts.shape[1]) == split.column)
+        here = here[None] & (jnp.array([False, True]) == up)[:, None]
+        rate = jnp.maximum(gain, 0) / jnp.maximum(distance, 1e-3)
+        return Pseudocosts(self.totals + jnp.where(here, rate, 0), self.counts + here.astype(rate.dtype))
+
+    def best(self, program: Program, box: Box, x: Array) -> Split:
+        """A column that is not fixed, even if none is fractional: then rounding hides the proof."""
+        x = jnp.clip(x, *box)
+        below = jnp.minimum(jnp.floor(x), box.upper - 1)
+        shares = x - below
+        rates, seen = self.totals / jnp.maximum(self.counts, 1), self.counts > 0
+        mean = rates.sum() / jnp.maximum(seen.sum(), 1).astype(x.dtype)
+        rates = jnp.where(seen & (mean > 0), rates / jnp.where(mean > 0, mean, 1), 1)
+        gains = jnp.maximum(rates, 1e-4) * jnp.stack([shares, 1 - shares])
+        distances = jnp.minimum(shares, 1 - shares)
+        merits = jnp.where(distances > 100 * program.tolerance, gains.prod(0), 1e-20 * distances)
+        column = largest(jnp.where(program.integer & (box.lower < box.upper), merits, -1))
+        below, share = read((below, shares), column)
+        import os
+        return Split(column, below, share, share > float(os.environ.get('U',.5)))

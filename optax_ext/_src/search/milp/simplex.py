@@ -1,0 +1,123 @@
+"""The bounded dual simplex. Nothing that it finds is believed until `certificate.py` has checked it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_ext._src.core import trees
+from optax_ext._src.core.linalg import times
+from optax_ext._src.search.method import read
+from optax_ext._src.search.milp.program import Box, Program
+from optax_ext._src.search.milp.tableau import Tableau, largest
+
+
+class Vertex(NamedTuple):
+    tableau: Tableau
+    basic: Array  # The values of those variables, which may be out of bounds.
+    nonbasic: Array  # Of the others, each at the bound that its cost prefers.
+    costs: Array  # The reduced costs of the nonbasic variables.
+
+    @property
+    def point(self) -> Array:
+        return self.tableau.spread(self.basic, self.nonbasic)
+
+    @property
+    def value(self) -> Array:
+        return jnp.sum(self.costs * self.nonbasic)
+
+
+class Pivot(NamedTuple):
+    leaving: Array
+    entering: Array
+    sign: Array  # 1 if the leaving variable has to rise, -1 if to fall, 0 if all are in bounds.
+    blocked: Array  # Whether no variable can move it that way, so that there is no solution.
+
+
+def placed(program: Program, tableau: Tableau, box: Box, costs: Array, high: Array) -> Vertex:
+    """`high` says which nonbasic variables were at their upper bounds, for those that cost nothing."""
+    lower, upper = box.at(tableau.nonbasic)
+    high = jnp.where(jnp.abs(costs) > _cost_noise(program), costs < 0, high)
+    first, second = jnp.where(high, upper, lower), jnp.where(high, lower, upper)
+    x = jnp.where(jnp.isfinite(first), first, jnp.where(jnp.isfinite(second), second, 0))
+    return Vertex(tableau, tableau.implied(x), x, costs)
+
+
+def polished(program: Program, vertex: Vertex) -> Vertex:
+    """After a step of iterative refinement, which removes the tableau's error from the point."""
+    tableau, size = vertex.tableau, len(program.cost)
+    x = vertex.point[:size]
+    point = jnp.concatenate([x, times(program.matrix, x)])
+    correction = tableau.implied(vertex.nonbasic - point[tableau.nonbasic])
+    return vertex._replace(basic=point[tableau.basic] + correction)
+
+
+def pivots(
+    program: Program, vertex: Vertex, box: Box, cutoff: Array, leeway: Array, least_pivot: Array
+) -> tuple[Vertex, Pivot]:
+    """Goes on to the optimum, to `cutoff` or to a row that cannot hold. Returns the next pivot too."""
+    patience, noise = 20 + sum(program.matrix.shape), _cost_noise(program)
+
+    def chosen(vertex: Vertex, count: Array) -> Pivot:
+        tableau = vertex.tableau
+        # Past its patience it may be cycling. Weights that change with each pivot end that.
+        jitter = trees.when(
+            count > patience,
+            lambda ones: trees.irregular(ones, count),
+            (jnp.ones_like(vertex.basic), jnp.ones_like(vertex.nonbasic)),
+        )
+        own = box.at(tableau.basic)
+        excess = own.excess(vertex.basic)
+        allowed = leeway[tableau.basic]
+        free = box.at(tableau.nonbasic)
+        steepness = 1 + jnp.sum(tableau.slopes**2 * WEIGHT(tableau, free)[None], 1)
+        merit = jnp.where(excess > allowed, excess * lax.rsqrt(steepness) * jitter[0] ** 8, -1)
+        leaving = largest(merit)
+        sign = jnp.where(read(vertex.basic, leaving) < read(own.lower, leaving), 1, -1)
+        sign = jnp.where(read(merit, leaving) >= 0, sign, 0).astype(merit.dtype)
+
+        # Harris's ratio test: the largest pivot that leaves no cost wrong by more than noise.
+        slopes = sign * tableau.row(leaving)
+        sizes, prices = jnp.abs(slopes), jnp.maximum(vertex.costs * jnp.sign(slopes), 0)
+        usable = jnp.where(slopes > 0, vertex.nonbasic < free.upper, vertex.nonbasic > free.lower)
+        usable &= sizes > least_pivot * sizes.max()
+        divisors = jnp.where(usable, sizes, 1)
+        limit = jnp.where(usable, (prices + noise) / divisors, jnp.inf).min()
+        near = usable & (prices / divisors <= limit * (1 + 4 * program.eps))
+        entering = largest(jnp.where(near, sizes * jitter[1] ** 8, -1))
+        return Pivot(leaving, entering, sign, (sign != 0) & ~usable.any())
+
+    def going(run: tuple[Vertex, Pivot, Array]) -> Array:
+        vertex, pivot, count = run
+        return (pivot.sign != 0) & ~pivot.blocked & (vertex.value < cutoff) & (count < 10 * patience)
+
+    def step(run: tuple[Vertex, Pivot, Array]) -> tuple[Vertex, Pivot, Array]:
+        vertex = _pivoted(*run[:2], box)
+        return vertex, chosen(vertex, run[2]), run[2] + 1
+
+    return lax.while_loop(going, step, (vertex, chosen(vertex, jnp.int32(0)), jnp.int32(1)))[:2]
+
+
+import os
+WEIGHT = {'all': lambda t, f: jnp.ones_like(f.lower), 'free': lambda t, f: (f.lower != f.upper).astype(f.lower.dtype), 'dse': lambda t, f: (t.nonbasic >= len(t.nonbasic)).astype(f.lower.dtype)}[os.environ.get('W','free')]
+
+
+def _pivoted(vertex: Vertex, pivot: Pivot, box: Box) -> Vertex:
+    tableau, (leaving, entering, sign, _) = vertex.tableau, pivot
+    row, column = tableau.row(leaving), tableau.column(entering)
+    left, entered = lax.iota(jnp.int32, len(column)) == leaving, lax.iota(jnp.int32, len(row)) == entering
+    target = jnp.where(sign > 0, *read(box, read(tableau.basic, leaving)))
+    slope = read(row, entering)
+    move = (target - read(vertex.basic, leaving)) / slope
+    # A cost that noise has put on the wrong side of 0 must not lower the value.
+    price = sign * jnp.maximum(sign * read(vertex.costs, entering) / slope, 0)
+    return Vertex(
+        tableau.pivoted(leaving, entering),
+        jnp.where(left, read(vertex.nonbasic, entering) + move, vertex.basic + move * column),
+        jnp.where(entered, target, vertex.nonbasic),
+        jnp.where(entered, price, vertex.costs - price * row),
+    )
+
+
+def _cost_noise(program: Program) -> Array:
+    return program.tolerance / 4 * program.least_cost
