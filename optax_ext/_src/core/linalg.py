@@ -35,6 +35,11 @@ def times(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
 
 
+def combined(weights: Array, rows: Array) -> Array:
+    """`weights @ rows`, as `times` does it."""
+    return jnp.sum(weights[:, None] * rows, 0) if rows.size <= _SMALL else times(weights, rows)
+
+
 def inner(a: Array, b: Array) -> Array:
     """`a·b` inside a CPU's loop, where summing slices first is twice as quick as one reduction."""
     width = 32 * -(-len(a) // 512)

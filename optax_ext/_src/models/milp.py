@@ -182,8 +182,7 @@ def _solved(data: _Data, effort: Effort, room: int, history: int | None) -> Solu
     known &= ((box.lower < jnp.inf) & (box.upper > -jnp.inf)).all()
     program = Program.of(*fixed)
     explorer = Milp(program, first_status((~known, Status.NONFINITE)))
-    import os
-    search = Bounding(explorer, c, None, room, spread=room // 2 * int(os.environ.get('S',1)))
+    search = Bounding(explorer, c, None, room, spread=room // 2)
     found = searched("milp", search, fixed, lambda x, _: jnp.zeros(()), effort, history)
     x, value = found.params, found.value
 

@@ -28,15 +28,20 @@ class Visit(NamedTuple):
     fault: Any = int(Status.RUNNING)  # A status that ends the search.
 
 
+class Marks(NamedTuple):
+    """What a child is measured against."""
+
+    bound: Array  # Its parent's.
+    cutoff: Array  # A bound that reaches this closes it.
+    best: Array  # The incumbent's value.
+
+
 class Explorer(Protocol):
     """A tree that may keep a memory from node to node, whatever their places."""
 
     def root(self) -> tuple[PyTree, Visit]: ...
 
-    def child(
-        self, memory: PyTree, node: PyTree, choice: Array, bound: Array, cutoff: Array
-    ) -> tuple[PyTree, Visit]:
-        """`bound` is the parent's. No solution whose value reaches `cutoff` is wanted."""
+    def child(self, memory: PyTree, node: PyTree, choice: Array, marks: Marks) -> tuple[PyTree, Visit]: ...
 
     def accepted(self, memory: PyTree, node: PyTree) -> tuple[PyTree, PyTree, Array]:
         """For a new incumbent: the memory, its parameters, and the gap that counts as rounding."""
@@ -96,7 +101,9 @@ class Bounding(NamedTuple):
 
     def begun(self, state: BranchAndBoundState) -> BranchAndBoundState:
         memory, visit = self.explorer.root()
-        state = self.blank()._replace(memory=memory, num_nodes=jnp.int32(1))
+        blank = self.blank()
+        pool = blank.pool._replace(nodes=state.pool.nodes)  # They may be many megabytes to clear.
+        state = blank._replace(pool=pool, memory=memory, num_nodes=jnp.int32(1))
         return self._visited(state, visit, lambda state: state.best - state.slack)[0]
 
     def advanced(self, state: BranchAndBoundState, tol: Any) -> BranchAndBoundState:
@@ -128,7 +135,8 @@ class Bounding(NamedTuple):
     ) -> BranchAndBoundState:
         (choice, rest), node, bound = take_first(top.choices), top.node, top.bound
         pool = state.pool.leaving(top, rest)
-        memory, visit = self.explorer.child(state.memory, node, choice, bound, cutoff(state))
+        marks = Marks(bound, cutoff(state), state.best)
+        memory, visit = self.explorer.child(state.memory, node, choice, marks)
         visit = visit._replace(bound=jnp.maximum(visit.bound, bound))
         state, diving = self._visited(state._replace(pool=pool, memory=memory), visit, cutoff)
         if not self.spread:

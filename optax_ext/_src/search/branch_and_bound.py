@@ -10,7 +10,7 @@ from optax_ext._src.core import checks, trees
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
-from optax_ext._src.search.bounding import Bounding, Visit
+from optax_ext._src.search.bounding import Bounding, Marks, Visit
 from optax_ext._src.search.grain import most_whole
 from optax_ext._src.search.method import method_of
 from optax_ext._src.search.tree import Checked, Tree, check_tree
@@ -88,9 +88,9 @@ class _TreeExplorer(NamedTuple):
         return None, self._visit(self.tree.root(), -jnp.inf)
 
     def child(
-        self, memory: None, node: PyTree, choice: Array, bound: Array, cutoff: Array
+        self, memory: None, node: PyTree, choice: Array, marks: Marks
     ) -> tuple[None, Visit]:
-        return None, self._visit(self.tree.child(node, choice), bound)
+        return None, self._visit(self.tree.child(node, choice), marks.bound)
 
     def accepted(self, memory: None, node: PyTree) -> tuple[None, PyTree, Array]:
         return None, self.tree.solution(node)[0], jnp.zeros((), trees.scalar_type(self.tree.like))

@@ -14,7 +14,7 @@ from optax_ext._src.core.linalg import norm, times, triangle
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
-from optax_ext._src.search.bounding import Visit
+from optax_ext._src.search.bounding import Marks, Visit
 
 
 class Node(NamedTuple):
@@ -43,7 +43,7 @@ class Subsets(NamedTuple):
         return None, Visit(node, jnp.int32(1), zero, zero + jnp.inf, fault=fault)
 
     def child(
-        self, memory: None, parent: Node, choice: Array, bound: Array, cutoff: Array
+        self, memory: None, parent: Node, choice: Array, marks: Marks
     ) -> tuple[None, Visit]:
         here = lax.iota(jnp.int32, len(parent.free)) == parent.column
         return None, self._visit(parent.chosen | (here & (choice == 0)), parent.free & ~here)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
-from optax_ext._src.search.bounding import Visit
+from optax_ext._src.search.bounding import Marks, Visit
 from optax_ext._src.search.grain import grain, most_whole, rounded_up, whole
 from optax_ext._src.search.knapsack.cardinality import ceiling
 from optax_ext._src.search.knapsack.items import Items
@@ -80,7 +80,7 @@ class Knapsack(NamedTuple):
         return jnp.zeros(len(self.items.values) + 1, jnp.int32), visit
 
     def child(
-        self, changes: Array, pack: Pack, choice: Array, bound: Array, cutoff: Array
+        self, changes: Array, pack: Pack, choice: Array, marks: Marks
     ) -> tuple[Array, Visit]:
         adding, changed = pack.room.high >= 0, choice == 0
         item = jnp.where(adding, pack.outside, pack.inside)

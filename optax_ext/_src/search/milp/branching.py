@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.search.method import read
 from optax_ext._src.search.milp.program import Box, Program
+from optax_ext._src.search.milp.simplex import Vertex
 from optax_ext._src.search.milp.tableau import largest
 
 
@@ -42,18 +44,38 @@ class Pseudocosts(NamedTuple):
         rate = jnp.maximum(gain, 0) / jnp.maximum(distance, 1e-3)
         return Pseudocosts(self.totals + jnp.where(here, rate, 0), self.counts + here.astype(rate.dtype))
 
-    def best(self, program: Program, box: Box, x: Array) -> Split:
+    def best(self, program: Program, box: Box, vertex: Vertex) -> Split:
         """A column that is not fixed, even if none is fractional: then rounding hides the proof."""
-        x = jnp.clip(x, *box)
-        below = jnp.minimum(jnp.floor(x), box.upper - 1)
+        size = len(program.cost)
+        columns = box.at(slice(size))
+        x = jnp.clip(jnp.nan_to_num(vertex.point[:size]), *columns)
+        below = jnp.minimum(jnp.floor(x), columns.upper - 1)
         shares = x - below
         rates, seen = self.totals / jnp.maximum(self.counts, 1), self.counts > 0
         mean = rates.sum() / jnp.maximum(seen.sum(), 1).astype(x.dtype)
-        rates = jnp.where(seen & (mean > 0), rates / jnp.where(mean > 0, mean, 1), 1)
-        gains = jnp.maximum(rates, 1e-4) * jnp.stack([shares, 1 - shares])
+        unit = jnp.where(mean > 0, mean, program.least_cost)
+        rates = jnp.maximum(jnp.where(seen, rates, unit), _penalties(vertex, box)[:, :size])
+        gains = jnp.clip(rates / unit, 1e-4, 1e4) * jnp.stack([shares, 1 - shares])
         distances = jnp.minimum(shares, 1 - shares)
         merits = jnp.where(distances > 100 * program.tolerance, gains.prod(0), 1e-20 * distances)
-        column = largest(jnp.where(program.integer & (box.lower < box.upper), merits, -1))
+        column = largest(jnp.where(program.integer & (columns.lower < columns.upper), merits, -1))
         below, share = read((below, shares), column)
-        import os
-        return Split(column, below, share, share > float(os.environ.get('U',.5)))
+        return Split(column, below, share, share > 0.5)
+
+
+def _penalties(vertex: Vertex, box: Box) -> Array:
+    """The rate at which the first pivot would raise the value (Driebeek, 1966): down, then up."""
+    tableau, free = vertex.tableau, box.at(vertex.tableau.nonbasic)
+    tiny = float(jnp.finfo(vertex.costs.dtype).tiny) ** 0.5
+    cheapness = 1 / (jnp.abs(vertex.costs) + tiny)
+    rising = jnp.where(vertex.nonbasic < free.upper, cheapness, 0)[None]
+    falling = jnp.where(vertex.nonbasic > free.lower, -cheapness, 0)[None]
+    moves = tableau.slopes * rising, tableau.slopes * falling
+    zeros = jnp.zeros_like(vertex.costs)
+    furthest = lax.reduce(  # In one pass.
+        (-jnp.minimum(*moves), jnp.maximum(*moves)),
+        (jnp.zeros((), zeros.dtype),) * 2,
+        lambda first, second: jax.tree.map(lax.max, first, second),
+        (1,),
+    )
+    return jnp.stack([tableau.spread(1 / jnp.maximum(own, tiny), zeros) for own in furthest])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from optax_ext._src.core.linalg import times
+from optax_ext._src.core.linalg import combined, times
 from optax_ext._src.search.milp.program import Box, Program
 from optax_ext._src.search.milp.simplex import Vertex
 
@@ -24,7 +24,7 @@ class Certificate(NamedTuple):
 
 def with_columns(program: Program, cost: Array, y: Array) -> Array:
     """The prices of all variables, from those of the rows."""
-    return jnp.concatenate([cost - jnp.sum(y[:, None] * program.matrix, 0), y])
+    return jnp.concatenate([cost - combined(y, program.matrix), y])
 
 
 def certified(program: Program, box: Box, cost: Array, y: Array, x: Array) -> Certificate:
@@ -34,7 +34,7 @@ def certified(program: Program, box: Box, cost: Array, y: Array, x: Array) -> Ce
     sides = jnp.where(y > 0, *rows)
     y, sides = (jnp.where(jnp.isfinite(sides), own, 0) for own in (y, sides))
     costs = with_columns(program, cost, y)[:size]
-    sizes = jnp.abs(cost) + jnp.sum(jnp.abs(y[:, None] * program.matrix), 0)
+    sizes = jnp.abs(cost) + combined(jnp.abs(y), program.magnitudes)
     errors = program.rounding * sizes
 
     # A cost that should be 0 never quite is, and no bound would survive it times an infinite range.
@@ -51,7 +51,7 @@ def certified(program: Program, box: Box, cost: Array, y: Array, x: Array) -> Ce
     return Certificate(jnp.where(bound < jnp.inf, bound, -jnp.inf), margin, jnp.where(noise, 0, rates))
 
 
-def feasible(program: Program, rows: Box, vertex: Vertex, x: Array) -> tuple[Array, Array]:
+def feasible(program: Program, vertex: Vertex, x: Array) -> tuple[Array, Array]:
     """Whether `x`, which is the vertex rounded into its bounds, meets the rows; and whether a row
     of whole numbers was too large to tell."""
     tableau, sizes, continuous = vertex.tableau, program.sizes(x), ~program.integer
@@ -61,7 +61,7 @@ def feasible(program: Program, rows: Box, vertex: Vertex, x: Array) -> tuple[Arr
     terms = tableau.spread(terms, jnp.zeros_like(x))[: len(x)] + jnp.abs(x)
     allowed = 2 * program.tolerance * program.sizes(jnp.where(continuous, terms, 0))
     allowed = jnp.where(program.exact_below > 0, 0, allowed + program.rounding * sizes)
-    excess = rows.excess(times(program.matrix, x))
+    excess = program.rows.excess(times(program.matrix, x))
     unsure = (program.exact_below > 0) & (sizes >= program.exact_below)
     unsure &= jnp.abs(excess) <= program.rounding * sizes
     holds = ((excess <= allowed) | unsure).all()

@@ -8,8 +8,9 @@ from jax import Array
 from optax_ext._src.core import trees
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
-from optax_ext._src.search.bounding import Visit
+from optax_ext._src.search.bounding import Marks, Visit
 from optax_ext._src.search.grain import most_whole, rounded_up
+from optax_ext._src.search.milp import stages
 from optax_ext._src.search.milp.branching import Pseudocosts, Split
 from optax_ext._src.search.milp.certificate import feasible
 from optax_ext._src.search.milp.program import Box, Program
@@ -27,9 +28,9 @@ class Node(NamedTuple):
 
 
 class Memory(NamedTuple):
+    stage: Array
     tableau: Tableau  # Of the last node. A child of it needs no pivot to begin.
     pseudocosts: Pseudocosts
-    has_ray: Array  # Whether the value falls without end, so that any solution proves it unbounded.
     point: Array  # What the last node offers.
     margin: Array  # The rounding of that node's bound.
     active: Basis  # The incumbent's, for derivatives.
@@ -40,107 +41,87 @@ class Milp(NamedTuple):
     fault: Array
 
     def root(self) -> tuple[Memory, Visit]:
-        """A node above the first relaxation, with a basis from which the dual simplex can start."""
         program = self.program
-        tableau, basis, has_ray = self._started()
-        zero = jnp.zeros((), program.cost.dtype)
-        split = Split(jnp.int32(-1), zero, zero, jnp.array(False))
-        pseudocosts, point = Pseudocosts.unknown(program.cost), jnp.zeros_like(program.cost)
-        node = Node(program.columns, basis, split, zero)
-        visit = Visit(node, jnp.int32(1), zero - jnp.inf, zero + jnp.inf, fault=self.fault)
-        return Memory(tableau, pseudocosts, has_ray, point, zero, basis), visit
+        stage, basis = stages.first_stage(program), Basis.of_rows(program)
+        zeros, pseudocosts = jnp.zeros_like(program.cost), Pseudocosts.unknown(program.cost)
+        memory = Memory(stage, Tableau.of(program.matrix), pseudocosts, zeros, zeros[0], basis)
+        return memory, self._above(stage, basis)
 
     def child(
-        self, memory: Memory, parent: Node, choice: Array, bound: Array, cutoff: Array
+        self, memory: Memory, parent: Node, choice: Array, marks: Marks
     ) -> tuple[Memory, Visit]:
-        program, size = self._sought(memory.has_ray), len(self.program.cost)
-        up = parent.split.up_first == (choice == 0)
-        columns = propagated(program, parent.split.side(parent.box, up))
-        box = columns.joined(program.rows)
-        # The next better value is a whole step down, and any bound above that rounds up.
-        most = cutoff - program.step
-        beyond = most + program.step / 1024
-        vertex, proof, _ = relaxed(program, memory.tableau, parent.basis, box, beyond)
-        x = vertex.point[:size]
-        point, found, unsure = _offered(program, columns, vertex, proof.bound < beyond)
-        value = jnp.sum(program.cost * point)
-        unsure |= found & (program.step > 0) & (_size(program, point) >= most_whole(value.dtype))
+        stage = memory.stage
+        memory, visit = _visited(stages.at_stage(self.program, stage), memory, parent, choice, marks)
+        found = visit.value < jnp.inf
 
-        bound = jnp.maximum(rounded_up(proof.bound, program.step), _box_bound(program, columns))
-        # A single point is decided by its own check.
-        single = (columns.lower == columns.upper).all()
-        bound = jnp.where(single, jnp.where(found, value, jnp.inf), bound)
-        narrowed = priced_out(program, columns, proof, most)
-        branches = (program.integer & (narrowed.lower < narrowed.upper)).any()
-        gain = jnp.where(proof.bound < jnp.inf, vertex.value - parent.value, jnp.inf)
-        pseudocosts = memory.pseudocosts.after(parent.split, up, gain)
-        split = pseudocosts.best(program, narrowed, x)
-        node = Node(narrowed, Basis.of(vertex, box), split, vertex.value)
+        # Along a ray, a solution stands for others of any value.
+        endless = (jnp.where(own < jnp.inf, -jnp.inf, own) for own in (visit.bound, visit.value))
+        visit = trees.select(stage == stages.SEEKING_ANY, Visit(*visit[:2], *endless, *visit[4:]), visit)
 
-        falls = memory.has_ray & (bound < jnp.inf)
-        memory = Memory(vertex.tableau, pseudocosts, memory.has_ray, point, proof.margin, memory.active)
-        return memory, Visit(
-            node,
-            jnp.where(branches, jnp.int32(0b11), 0),
-            jnp.where(falls, -jnp.inf, bound),
-            jnp.where(found & ~unsure, jnp.where(memory.has_ray, -jnp.inf, value), jnp.inf),
-            undecided=~branches,
-            fault=first_status((unsure, Status.INVALID_INPUT)),
+        later = stages.after_directions(self.program, memory.point, found)
+        basis = trees.select(later == stages.SEEKING_ANY, Basis.of_rows(self.program), visit.node.basis)
+        stage, visit = trees.select(
+            stage == stages.SEEKING_BASIS, (later, self._above(later, basis)), (stage, visit)
         )
+        return memory._replace(stage=stage), visit
 
     def accepted(self, memory: Memory, node: Node) -> tuple[Memory, Array, Array]:
         program = self.program
-        size = _size(program, memory.point) + program.least_cost
+        size = program.cost_size(memory.point) + program.least_cost
         slack = max(32 * program.eps, 1e-9) * size
         slack += jnp.minimum(4 * memory.margin, program.eps**0.5 / 4 * size)
-        point = program.units * memory.point + 0
+        point = jnp.where(memory.point == 0, 0, program.units * memory.point)  # Not -0.
         return memory._replace(active=node.basis), point, jnp.where(program.step > 0, 0, slack)
 
-    def _sought(self, has_ray: Array) -> Program:
-        """With a ray any solution will do. Costs that pull towards the bounds keep it in reach."""
-        program = self.program
-        lower, upper = (jnp.isfinite(own).astype(own.dtype) for own in program.columns)
-        pull = jnp.where(lower > 0, 1, -upper)
-        return program._replace(
-            cost=jnp.where(has_ray, pull, program.cost), step=jnp.where(has_ray, 0, program.step)
-        )
-
-    def _started(self) -> tuple[Tableau, Basis, Array]:
-        """The dual simplex needs each variable's cost to point at a finite bound.
-
-        Over the directions that no bound stops, cut off at 1, the least cost is 0 at just such a
-        basis. If it is below 0 there is none, and that direction is a ray.
-        """
-        program, size = self.program, len(self.program.cost)
-        box = program.columns.joined(program.rows)
-        directions = Box(*(jnp.where(jnp.isinf(own), jnp.sign(own), 0) for own in box))
-        basic = jnp.arange(len(box.lower)) >= size
-        start = Tableau.of(program.matrix), Basis(basic, jnp.zeros_like(basic)), jnp.array(False)
-
-        def solved(start: tuple[Tableau, Basis, Array]) -> tuple[Tableau, Basis, Array]:
-            vertex = relaxed(program, *start[:2], directions, jnp.inf + program.step).vertex
-            ray = jnp.clip(vertex.point, *directions)[:size]
-            real = program._replace(
-                integer=jnp.zeros(size, bool), exact_below=jnp.zeros_like(program.exact_below)
-            )
-            endless = Box(*(jnp.where(jnp.isinf(own), own, 0) for own in program.rows))
-            noise = 8 * program.tolerance * (_size(program, ray) + program.least_cost)
-            has_ray = feasible(real, endless, vertex, ray)[0] & (jnp.sum(program.cost * ray) < -noise)
-            basis = trees.select(has_ray, start[1], Basis.of(vertex, directions))
-            return vertex.tableau, basis, has_ray
-
-        needed = jnp.isinf(jnp.where(program.cost > 0, *program.columns)) & (program.cost != 0)
-        return trees.when(needed.any(), solved, start)
+    def _above(self, stage: Array, basis: Basis) -> Visit:
+        """A node whose one child is the whole program of a stage."""
+        program, zero = stages.at_stage(self.program, stage), jnp.zeros_like(self.program.step)
+        node = Node(program.columns, basis, Split(jnp.int32(-1), zero, zero, jnp.array(False)), zero)
+        return Visit(node, jnp.int32(1), zero - jnp.inf, zero + jnp.inf, fault=self.fault)
 
 
-def _size(program: Program, x: Array) -> Array:
-    return jnp.abs(program.cost * x).sum()
+def _visited(
+    program: Program, memory: Memory, parent: Node, choice: Array, marks: Marks
+) -> tuple[Memory, Visit]:
+    up = parent.split.up_first == (choice == 0)
+    columns = propagated(program, parent.split.side(parent.box, up))
+    box = columns.joined(program.rows)
+    # The next better value is a whole step down, and any bound above that rounds up.
+    most = rounded_up(marks.cutoff, program.step) - program.step
+    beyond = most + jnp.where(program.step > 0, _spacing(program, most), 0)
+    vertex, proof, _ = relaxed(program, memory.tableau, parent.basis, box, beyond)
+    point, found, unsure = _offered(program, columns, vertex, proof.bound < beyond)
+    value = jnp.where(found, jnp.sum(program.cost * point), jnp.inf)
+    unsure |= found & (program.step > 0) & (program.cost_size(point) >= most_whole(value.dtype))
+
+    bound = jnp.maximum(rounded_up(proof.bound, program.step), _box_bound(program, columns))
+    # A single point is decided by its own check.
+    bound = jnp.where((columns.lower == columns.upper).all(), value, bound)
+    # It branches even on a column that is then priced out, so that a child checks what is left.
+    branches = (program.integer & (columns.lower < columns.upper)).any()
+    gain = jnp.where(proof.bound < jnp.inf, vertex.value - parent.value, jnp.inf)
+    pseudocosts = memory.pseudocosts.after(parent.split, up, gain)
+    split = pseudocosts.best(program, box, vertex)
+    node = Node(priced_out(program, columns, proof, marks.best - program.step), Basis.of(vertex, box), split, vertex.value)
+    return Memory(memory.stage, vertex.tableau, pseudocosts, point, proof.margin, memory.active), Visit(
+        node,
+        jnp.where(branches, jnp.int32(0b11), 0),
+        bound,
+        jnp.where(unsure, jnp.inf, value),
+        undecided=~branches,
+        fault=first_status((unsure, Status.INVALID_INPUT)),
+    )
+
+
+def _spacing(program: Program, value: Array) -> Array:
+    """Enough to be past `value` after rounding, and at most a step."""
+    return jnp.minimum(4 * program.eps * (jnp.abs(value) + program.step), program.step)
 
 
 def _box_bound(program: Program, box: Box) -> Array:
     """What the bounds alone allow. It is exact for whole numbers, and for an optimum of 0."""
     ends = jnp.where(program.cost == 0, 0, jnp.where(program.cost > 0, *box))
-    size = _size(program, ends)
+    size = program.cost_size(ends)
     exact = (program.step > 0) & (size < most_whole(size.dtype))
     return jnp.sum(program.cost * ends) - jnp.where(exact, 0, program.rounding * size)
 
@@ -151,4 +132,4 @@ def _offered(program: Program, box: Box, vertex: Vertex, wanted: Array) -> tuple
     point = jnp.where(program.integer, jnp.round(x), x)
     near = (wanted & (jnp.abs(point - x).max() < 0.01)) | (box.lower == box.upper).all()
     no = jnp.array(False)
-    return point, *trees.when(near, lambda _: feasible(program, program.rows, vertex, point), (no, no))
+    return point, *trees.when(near, lambda _: feasible(program, vertex, point), (no, no))

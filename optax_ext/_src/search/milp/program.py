@@ -32,6 +32,8 @@ class Program(NamedTuple):
 
     cost: Array
     matrix: Array
+    parts: tuple[Array, Array]  # Its positive and its negative entries.
+    magnitudes: Array
     columns: Box
     rows: Box
     integer: Array
@@ -44,9 +46,12 @@ class Program(NamedTuple):
         steps = grain(jnp.where(integer[None] | (matrix == 0), matrix, 0.5))
         columns, rows = _on_grid(columns, integer.astype(cost.dtype)), _on_grid(rows, steps)
         row_units, units = _units(matrix, rows, columns, integer)
+        matrix = matrix * units[None] / row_units[:, None]
         return cls(
             cost * units,
-            matrix * units[None] / row_units[:, None],
+            matrix,
+            (jnp.maximum(matrix, 0), jnp.minimum(matrix, 0)),
+            jnp.abs(matrix),
             Box(*(bound / units for bound in columns)),
             Box(*(bound / row_units for bound in rows)),
             integer,
@@ -75,8 +80,11 @@ class Program(NamedTuple):
         least = jnp.where(self.cost != 0, jnp.abs(self.cost), jnp.inf).min()
         return jnp.where(least < jnp.inf, least, 1)
 
+    def cost_size(self, x: Array) -> Array:
+        return jnp.abs(self.cost * x).sum()
+
     def sizes(self, x: Array) -> Array:
-        return times(jnp.abs(self.matrix), jnp.abs(x))
+        return times(self.magnitudes, jnp.abs(x))
 
 
 def _on_grid(box: Box, steps: Array) -> Box:

@@ -20,6 +20,11 @@ class Basis(NamedTuple):
     high: Array  # Whether one that is not basic is at its upper bound.
 
     @classmethod
+    def of_rows(cls, program: Program) -> "Basis":
+        basic = jnp.arange(sum(program.matrix.shape)) >= len(program.cost)
+        return cls(basic, jnp.zeros_like(basic))
+
+    @classmethod
     def of(cls, vertex: Vertex, box: Box) -> "Basis":
         tableau = vertex.tableau
         basic = tableau.spread(*(jnp.full(len(own), i == 0) for i, own in enumerate(tableau[1:3])))
@@ -40,7 +45,6 @@ def relaxed(program: Program, tableau: Tableau, basis: Basis, box: Box, cutoff: 
     lifetime = sum(program.matrix.shape) + (2000 if dtype == jnp.float64 else 100)
     nearest = jnp.minimum(jnp.abs(box.lower), jnp.abs(box.upper))
     noise = program.tolerance * (jnp.where(nearest < jnp.inf, nearest, 0) + 1 / 16)
-    fixed = jnp.pad(program.integer, (0, len(program.matrix))) & (box.lower == box.upper)
 
     def attempt(run: Relaxed) -> Relaxed:
         vertex, count = run.vertex, run.attempt
@@ -49,24 +53,22 @@ def relaxed(program: Program, tableau: Tableau, basis: Basis, box: Box, cutoff: 
         def started(vertex: Vertex) -> Vertex:
             stale = (count > 0) | (vertex.tableau.age > lifetime)
             tableau = trees.when(stale, lambda _: Tableau.of(program.matrix), vertex.tableau)
-            tableau = tableau.rebased(own.basic, least_pivot / 100)
+            tableau = tableau.rebased(own.basic)
             return placed(program, tableau, box, tableau.reduced(prices), own.high[tableau.nonbasic])
 
         vertex = trees.when(count % 2 == 0, started, vertex)
         pivot_size = jnp.where(count < 2, least_pivot, program.tolerance).astype(dtype)
         limit = jnp.where(count == 0, cutoff + 8 * program.tolerance * jnp.abs(cutoff), jnp.inf)
         leeway = noise * 4 ** jnp.maximum(count - 1, 0).astype(dtype)
-        # At first a fixed integer must be exact: a large coefficient would magnify its error.
-        strict = jnp.where((count == 0) & fixed, 0, leeway)
-        vertex, pivot = pivots(program, vertex, box, limit, strict, pivot_size)
+        vertex, (pivot, sign, refuting) = pivots(program, vertex, box, limit, leeway, pivot_size)
         vertex = polished(program, vertex)
 
         # A blocked row is a function that is 0 at every point, and yet above 0 all over the box.
-        tableau, refuting = vertex.tableau, pivot.blocked
+        tableau = vertex.tableau
         cost = jnp.where(refuting, 0, program.cost)
-        on_row = refuting & (lax.iota(jnp.int32, len(tableau.basic)) == pivot.leaving)
-        held = tableau.spread(jnp.where(on_row, pivot.sign, 0), jnp.zeros_like(vertex.costs))
-        costs = jnp.where(refuting, -pivot.sign * tableau.row(pivot.leaving), vertex.costs)
+        on_row = refuting & pivot.masks()[0]
+        held = tableau.spread(jnp.where(on_row, sign, 0), jnp.zeros_like(vertex.costs))
+        costs = jnp.where(refuting, -sign * pivot.row, vertex.costs)
         y = (held + tableau.spread(jnp.zeros_like(vertex.basic), costs))[size:]
         costs = tableau.reduced(with_columns(program, cost, y) - held)
         y = (held + tableau.spread(jnp.zeros_like(vertex.basic), costs))[size:]
@@ -78,7 +80,7 @@ def relaxed(program: Program, tableau: Tableau, basis: Basis, box: Box, cutoff: 
         proof = trees.select(refuting, Certificate(verdict, jnp.zeros((), dtype), 0 * cost), proof)
         excess = box.at(tableau.basic).excess(vertex.basic)
         inside = (excess <= 2 * leeway[tableau.basic]).all()
-        loss = 4 * proof.margin + program.tolerance * jnp.abs(program.cost * x).sum()
+        loss = 4 * proof.margin + program.tolerance * program.cost_size(x)
         tight = jnp.isfinite(proof.bound) & (vertex.value - proof.bound <= loss)
         done = (proof.bound >= cutoff) | (inside & tight)
         proof = trees.select(proof.bound >= run.proof.bound, proof, run.proof)

@@ -9,7 +9,7 @@ from optax_ext._src.core import trees
 from optax_ext._src.core.linalg import times
 from optax_ext._src.search.method import read
 from optax_ext._src.search.milp.program import Box, Program
-from optax_ext._src.search.milp.tableau import Tableau, largest
+from optax_ext._src.search.milp.tableau import Pivot, Tableau, largest
 
 
 class Vertex(NamedTuple):
@@ -27,9 +27,8 @@ class Vertex(NamedTuple):
         return jnp.sum(self.costs * self.nonbasic)
 
 
-class Pivot(NamedTuple):
-    leaving: Array
-    entering: Array
+class Step(NamedTuple):
+    pivot: Pivot
     sign: Array  # 1 if the leaving variable has to rise, -1 if to fall, 0 if all are in bounds.
     blocked: Array  # Whether no variable can move it that way, so that there is no solution.
 
@@ -54,65 +53,60 @@ def polished(program: Program, vertex: Vertex) -> Vertex:
 
 def pivots(
     program: Program, vertex: Vertex, box: Box, cutoff: Array, leeway: Array, least_pivot: Array
-) -> tuple[Vertex, Pivot]:
-    """Goes on to the optimum, to `cutoff` or to a row that cannot hold. Returns the next pivot too."""
+) -> tuple[Vertex, Step]:
+    """Goes on to the optimum, to `cutoff` or to a row that cannot hold. Returns the next step too."""
     patience, noise = 20 + sum(program.matrix.shape), _cost_noise(program)
+    # A large coefficient would magnify a fixed integer's error, so it is put right where it can be.
+    fixed = jnp.pad(program.integer, (0, len(program.matrix))) & (box.lower == box.upper)
+    aim = jnp.where(fixed, leeway / 1024, leeway)
 
-    def chosen(vertex: Vertex, count: Array) -> Pivot:
+    def chosen(vertex: Vertex, count: Array) -> Step:
         tableau = vertex.tableau
         # Past its patience it may be cycling. Weights that change with each pivot end that.
-        jitter = trees.when(
-            count > patience,
-            lambda ones: trees.irregular(ones, count),
-            (jnp.ones_like(vertex.basic), jnp.ones_like(vertex.nonbasic)),
-        )
+        jitter = [jnp.where(count > patience, x**8, 1) for x in trees.irregular(vertex[1:3], count)]
         own = box.at(tableau.basic)
         excess = own.excess(vertex.basic)
-        allowed = leeway[tableau.basic]
         free = box.at(tableau.nonbasic)
-        steepness = 1 + jnp.sum(tableau.slopes**2 * WEIGHT(tableau, free)[None], 1)
-        merit = jnp.where(excess > allowed, excess * lax.rsqrt(steepness) * jitter[0] ** 8, -1)
+        merit = jnp.where(excess > aim[tableau.basic], excess * jitter[0], -1)
         leaving = largest(merit)
         sign = jnp.where(read(vertex.basic, leaving) < read(own.lower, leaving), 1, -1)
         sign = jnp.where(read(merit, leaving) >= 0, sign, 0).astype(merit.dtype)
 
         # Harris's ratio test: the largest pivot that leaves no cost wrong by more than noise.
-        slopes = sign * tableau.row(leaving)
+        row = tableau.row(leaving)
+        slopes = sign * row
         sizes, prices = jnp.abs(slopes), jnp.maximum(vertex.costs * jnp.sign(slopes), 0)
         usable = jnp.where(slopes > 0, vertex.nonbasic < free.upper, vertex.nonbasic > free.lower)
         usable &= sizes > least_pivot * sizes.max()
         divisors = jnp.where(usable, sizes, 1)
         limit = jnp.where(usable, (prices + noise) / divisors, jnp.inf).min()
         near = usable & (prices / divisors <= limit * (1 + 4 * program.eps))
-        entering = largest(jnp.where(near, sizes * jitter[1] ** 8, -1))
-        return Pivot(leaving, entering, sign, (sign != 0) & ~usable.any())
+        entering = largest(jnp.where(near, sizes * jitter[1], -1))
+        pivot = Pivot(leaving, entering, row, tableau.column(entering))
+        matters = read(excess, leaving) > read(leeway, read(tableau.basic, leaving))
+        sign = jnp.where(usable.any() | matters, sign, 0)
+        return Step(pivot, sign, (sign != 0) & ~usable.any())
 
-    def going(run: tuple[Vertex, Pivot, Array]) -> Array:
-        vertex, pivot, count = run
-        return (pivot.sign != 0) & ~pivot.blocked & (vertex.value < cutoff) & (count < 10 * patience)
+    def going(run: tuple[Vertex, Step, Array]) -> Array:
+        vertex, step, count = run
+        return (step.sign != 0) & ~step.blocked & (vertex.value < cutoff) & (count < 10 * patience)
 
-    def step(run: tuple[Vertex, Pivot, Array]) -> tuple[Vertex, Pivot, Array]:
+    def advance(run: tuple[Vertex, Step, Array]) -> tuple[Vertex, Step, Array]:
         vertex = _pivoted(*run[:2], box)
         return vertex, chosen(vertex, run[2]), run[2] + 1
 
-    return lax.while_loop(going, step, (vertex, chosen(vertex, jnp.int32(0)), jnp.int32(1)))[:2]
+    return lax.while_loop(going, advance, (vertex, chosen(vertex, jnp.int32(0)), jnp.int32(1)))[:2]
 
 
-import os
-WEIGHT = {'all': lambda t, f: jnp.ones_like(f.lower), 'free': lambda t, f: (f.lower != f.upper).astype(f.lower.dtype), 'dse': lambda t, f: (t.nonbasic >= len(t.nonbasic)).astype(f.lower.dtype)}[os.environ.get('W','free')]
-
-
-def _pivoted(vertex: Vertex, pivot: Pivot, box: Box) -> Vertex:
-    tableau, (leaving, entering, sign, _) = vertex.tableau, pivot
-    row, column = tableau.row(leaving), tableau.column(entering)
-    left, entered = lax.iota(jnp.int32, len(column)) == leaving, lax.iota(jnp.int32, len(row)) == entering
+def _pivoted(vertex: Vertex, step: Step, box: Box) -> Vertex:
+    tableau, (pivot, sign, _) = vertex.tableau, step
+    (leaving, entering, row, column), (left, entered), slope = pivot, pivot.masks(), pivot.slope
     target = jnp.where(sign > 0, *read(box, read(tableau.basic, leaving)))
-    slope = read(row, entering)
     move = (target - read(vertex.basic, leaving)) / slope
     # A cost that noise has put on the wrong side of 0 must not lower the value.
     price = sign * jnp.maximum(sign * read(vertex.costs, entering) / slope, 0)
     return Vertex(
-        tableau.pivoted(leaving, entering),
+        tableau.pivoted(pivot),
         jnp.where(left, read(vertex.nonbasic, entering) + move, vertex.basic + move * column),
         jnp.where(entered, target, vertex.nonbasic),
         jnp.where(entered, price, vertex.costs - price * row),

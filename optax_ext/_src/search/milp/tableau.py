@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core.linalg import times
+from optax_ext._src.core.linalg import combined, times
 from optax_ext._src.core.masks import first_true
 from optax_ext._src.search.method import read
 
@@ -13,6 +13,23 @@ from optax_ext._src.search.method import read
 def largest(x: Array) -> Array:
     """Its place. Unlike a test for equality with the maximum, this survives being recomputed."""
     return jnp.argmax(x).astype(jnp.int32)
+
+
+class Pivot(NamedTuple):
+    """A loop carries it to the next turn: to read the tableau as it changes would copy it."""
+
+    leaving: Array  # A place among the basic variables.
+    entering: Array  # One among the others.
+    row: Array
+    column: Array
+
+    @property
+    def slope(self) -> Array:
+        return read(self.row, self.entering)
+
+    def masks(self) -> tuple[Array, Array]:
+        rows, columns = (lax.iota(jnp.int32, len(own)) for own in (self.column, self.row))
+        return rows == self.leaving, columns == self.entering
 
 
 class Tableau(NamedTuple):
@@ -35,7 +52,7 @@ class Tableau(NamedTuple):
 
     def reduced(self, prices: Array) -> Array:
         """The linear function `prices · z`, in the nonbasic variables alone."""
-        return prices[self.nonbasic] + jnp.sum(prices[self.basic][:, None] * self.slopes, 0)
+        return prices[self.nonbasic] + combined(prices[self.basic], self.slopes)
 
     def implied(self, nonbasic: Array) -> Array:
         return times(self.slopes, nonbasic)
@@ -46,36 +63,33 @@ class Tableau(NamedTuple):
     def column(self, place: Array) -> Array:
         return lax.dynamic_index_in_dim(self.slopes, place, 1, False, allow_negative_indices=False)
 
-    def pivoted(self, leaving: Array, entering: Array) -> "Tableau":
-        """With the variables at these two places exchanged."""
-        row, column = self.row(leaving), self.column(entering)
-        left, entered = (
-            lax.iota(jnp.int32, len(own)) == place for own, place in ((column, leaving), (row, entering))
-        )
-        row = jnp.where(entered, 1, -row) / read(row, entering)
+    def pivoted(self, pivot: Pivot) -> "Tableau":
+        left, entered = pivot.masks()
+        row = jnp.where(entered, 1, -pivot.row) / pivot.slope
         slopes = jnp.where(left[:, None] | entered[None], 0, self.slopes)
         return Tableau(
-            slopes + jnp.where(left, 1, column)[:, None] * row[None],
-            jnp.where(left, read(self.nonbasic, entering), self.basic),
-            jnp.where(entered, read(self.basic, leaving), self.nonbasic),
+            slopes + jnp.where(left, 1, pivot.column)[:, None] * row[None],
+            jnp.where(left, read(self.nonbasic, pivot.entering), self.basic),
+            jnp.where(entered, read(self.basic, pivot.leaving), self.nonbasic),
             self.age + 1,
         )
 
-    def rebased(self, wanted: Array, least_pivot: float) -> "Tableau":
-        """With the `wanted` variables basic, but for any that depend on the rest.
+    def rebased(self, wanted: Array) -> "Tableau":
+        """With the `wanted` variables basic, unless they are dependent.
 
         This is Gauss-Jordan elimination with partial pivoting, and takes one pivot for each
         variable that is not basic already.
         """
 
-        def exchange(run: tuple[Tableau, Array]) -> tuple[Tableau, Array]:
-            tableau, waiting = run
+        def planned(tableau: Tableau) -> tuple[Tableau, Pivot, Array]:
+            waiting = wanted[tableau.nonbasic]
             entering = first_true(waiting)
-            sizes = jnp.abs(tableau.column(entering))
-            candidates = jnp.where(wanted[tableau.basic], 0, sizes)
-            leaving = largest(candidates)
-            sound = read(candidates, leaving) > least_pivot * sizes.max()
-            tableau = lax.cond(sound, lambda: tableau.pivoted(leaving, entering), lambda: tableau)
-            return tableau, waiting.at[entering].set(False)
+            column = tableau.column(entering)
+            sizes = jnp.where(wanted[tableau.basic], 0, jnp.abs(column))
+            leaving = largest(sizes)
+            sound = read(sizes, leaving) > jnp.finfo(sizes.dtype).eps * jnp.abs(column).max()
+            return tableau, Pivot(leaving, entering, tableau.row(leaving), column), waiting.any() & sound
 
-        return lax.while_loop(lambda run: run[1].any(), exchange, (self, wanted[self.nonbasic]))[0]
+        return lax.while_loop(
+            lambda run: run[2], lambda run: planned(run[0].pivoted(run[1])), planned(self)
+        )[0]

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.core.linalg import times
 from optax_ext._src.search.milp.certificate import Certificate
 from optax_ext._src.search.milp.program import Box, Program
 
-import os
-_MOST_ROUNDS = int(os.environ.get('R',4))
+_MOST_ROUNDS = 2
 
 
 def propagated(program: Program, box: Box) -> Box:
@@ -16,23 +16,32 @@ def propagated(program: Program, box: Box) -> Box:
     Where a row cannot hold, the result has a lower bound above an upper one.
     """
     matrix, rows = program.matrix, program.rows
-    positive, negative = matrix > 0, matrix < 0
-    inverse = 1 / jnp.where(matrix == 0, 1, jnp.abs(matrix))
+    positive, negative = program.parts
+    least = float(jnp.finfo(matrix.dtype).tiny) ** 0.5
 
-    def room(sides: Array, rising: Array, falling: Array) -> Array:
-        """`sides` less the least that `±matrix @ x` can be."""
-        ends = jnp.where(positive, rising[None], jnp.where(negative, falling[None], 0))
-        terms = matrix * ends
-        return sides - jnp.sum(terms - program.rounding * jnp.abs(terms), 1)
+    def room(sides: Array, lower: Array, upper: Array) -> Array:
+        """`sides` less the least that `matrix @ x` can be. A huge bound stands in for none."""
+        lower, upper = (
+            jnp.clip(own + sign * program.rounding * jnp.abs(own), -1 / least, 1 / least)
+            for sign, own in ((-1, lower), (1, upper))
+        )
+        room = sides - (times(positive, lower) + times(negative, upper))
+        return jnp.where(room < least**-0.5, room, jnp.inf)
 
-    def reach(if_positive: Array, if_negative: Array) -> Array:
-        rooms = jnp.where(positive, if_positive[:, None], jnp.where(negative, if_negative[:, None], jnp.inf))
-        return (rooms * inverse).min(0) * (1 + 2 * program.eps)
+    def tightest(shares: Array, row: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        """The largest share of a row's room that a unit's rise, or fall, of each column takes."""
+        entries, above, below = row
+        signed = jnp.stack([entries, -entries])
+        taken = jnp.where(signed > 0, signed * above, -signed * below)
+        return jnp.where(taken > shares, taken, shares), None
 
     def narrow(run: tuple[Box, Array]) -> tuple[Box, Array]:
         (lower, upper), count = run
         above, below = room(rows.upper, lower, upper), room(-rows.lower, -upper, -lower)
-        new = _within(program, Box(lower, upper), reach(above, below), reach(below, above))
+        # On a CPU, a scan over the rows is ten times as quick as a maximum along them.
+        by_row = matrix, *(1 / jnp.maximum(own, least) for own in (above, below))
+        shares = lax.scan(tightest, jnp.zeros((2, len(lower)), lower.dtype), by_row)[0]
+        new = _within(program, Box(lower, upper), *((1 + 4 * program.eps) / shares))
         broken = (jnp.minimum(above, below) < 0).any()
         new = Box(*(jnp.where(broken, end, own) for end, own in zip((1, 0), new, strict=True)))
         moved = ((new.lower != lower) | (new.upper != upper)).any()
