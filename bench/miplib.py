@@ -83,7 +83,8 @@ def main():
     print_setup("highspy")
     with (FOLDER / "optima.csv").open() as file:
         optima = {row["name"]: float(row["optimum"]) for row in csv.DictReader(file)}
-    print("| Problem | Status | Value | Bound | Optimum | Violation | Nodes | s | Compile s | HiGHS s |")
+    print("| Problem | Status | Value | Bound | Optimum | Violation | Nodes | s", end=" ")
+    print("| Compile s | HiGHS s |")
     for name in options.names or optima:
         highs, optimum = highs_on(name), optima[name]
         problem = arguments(highs.getLp())

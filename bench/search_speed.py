@@ -54,7 +54,9 @@ def milps():
             "optax-ext": (lambda: problems, lambda given, run=batched: run(*given)),
             "scipy.optimize.milp": (
                 lambda: problems,
-                lambda given, mask=integer: [highs(*own, 5, mask) for own in zip(*given, strict=True)],
+                lambda given, mask=integer: [
+                    highs(*own, 5, mask) for own in zip(*given, strict=True)
+                ],
             ),
         }
         times = race(contenders, rounds=2)
@@ -123,7 +125,9 @@ def knapsacks():
             "ours": functools.partial(ox.models.knapsack, values, weights, capacity),
             "HiGHS": functools.partial(highs, -values, weights, capacity, 1, True),
         }
-        times = race({name: (lambda run=run: run, lambda run: run()) for name, run in contenders.items()}, 2)
+        times = race(
+            {name: (lambda run=run: run, lambda run: run()) for name, run in contenders.items()}, 2
+        )
         (_, ours, found), (_, peer, value) = times.values()
         assert found.success
         np.testing.assert_allclose([found.value, -value], float(row["optimum"]), rtol=1e-6)

@@ -1,4 +1,6 @@
-"""Sudoku. A move writes a digit in a cell, and each of 324 groups of nine moves needs exactly one."""
+"""Sudoku. A move writes a digit in a cell. Each of 324 groups of nine moves needs just one."""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,17 @@ import optax_ext as ox
 ROW, COLUMN, DIGIT = np.indices((9, 9, 9)).reshape(3, -1)
 BOX = ROW // 3 * 3 + COLUMN // 3
 # Each move's groups: its cell, and its digit in its row, in its column and in its box.
-GROUPS = np.stack([9 * ROW + COLUMN, 81 + 9 * ROW + DIGIT, 162 + 9 * COLUMN + DIGIT, 243 + 9 * BOX + DIGIT])
+GROUPS = np.stack(
+    [9 * ROW + COLUMN, 81 + 9 * ROW + DIGIT, 162 + 9 * COLUMN + DIGIT, 243 + 9 * BOX + DIGIT]
+)
 MOVES = np.argsort(GROUPS, axis=None, kind="stable").reshape(324, 9) % 729
 
-Node = tuple[Array, Array, Array, Array]  # The grid, moves to try, which are open, and if it is done.
+
+class Node(NamedTuple):
+    grid: Array
+    moves: Array  # Those of one group.
+    allowed: Array  # For each of them.
+    done: Array
 
 
 def node_of(grid: Array) -> Node:
@@ -20,20 +29,20 @@ def node_of(grid: Array) -> Node:
     made = (grid[:, None] == jnp.arange(1, 10)[None]).ravel()[MOVES].sum(1)
     left = (made[GROUPS] == 0).all(0)[MOVES] & (made <= 1).all()
     group = jnp.argmin(jnp.where(made > 0, 10, left.sum(1)))
-    return grid, jnp.asarray(MOVES)[group], left[group], (made == 1).all()
+    return Node(grid, jnp.asarray(MOVES)[group], left[group], (made == 1).all())
 
 
 def child(node: Node, choice: Array, puzzle: Array) -> Node:
-    move = node[1][choice]
-    return node_of(node[0].at[move // 9].set(move % 9 + 1))
+    move = node.moves[choice]
+    return node_of(node.grid.at[move // 9].set(move % 9 + 1))
 
 
 # Its one argument is the puzzle: 9 × 9 digits, with 0 for a blank.
 sudoku = ox.Tree(
     root=lambda puzzle: node_of(puzzle.ravel().astype(int)),
-    choices=lambda node, puzzle: node[2],
+    choices=lambda node, puzzle: node.allowed,
     child=child,
-    solution=lambda node, puzzle: (node[0].reshape(9, 9), node[3]),
+    solution=lambda node, puzzle: (node.grid.reshape(9, 9), node.done),
 )
 
 if __name__ == "__main__":

@@ -84,7 +84,13 @@ def best_subset(
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
 def _selected(
-    x: Array, y: Array, k: Array, weights: Array, effort: Effort, intercept: bool, history: int | None
+    x: Array,
+    y: Array,
+    k: Array,
+    weights: Array,
+    effort: Effort,
+    intercept: bool,
+    history: int | None,
 ) -> Solution:
     dtype, size = datasets.working_type(x, y), x.shape[1]
     both, weights = jnp.column_stack([x.astype(dtype), y.astype(dtype)]), weights.astype(dtype)

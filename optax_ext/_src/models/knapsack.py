@@ -33,7 +33,7 @@ def knapsack(
 ) -> Solution:
     """Maximises `values · x` with `weights · x ≤ capacity`, where each of x is 0 or 1.
 
-    Whole values are decided exactly. Their total must stay below 2²⁴ in float32, and 2⁵³ in float64.
+    Whole values are decided exactly. Their total must be below 2²⁴ in float32, and 2⁵³ in float64.
 
     Args:
         values: A vector of at most a million numbers, of any sign.
@@ -47,8 +47,8 @@ def knapsack(
         history: Keeps the value and the gap after each step.
 
     Returns:
-        A `Solution` whose `params` is x, as floats, and whose `residual` is the gap. No pack is worth
-        more than `aux.bound`, and `aux.num_nodes` were visited.
+        A `Solution` whose `params` is x, as floats, and whose `residual` is the gap. No pack is
+        worth more than `aux.bound`, and `aux.num_nodes` were visited.
 
     Example:
         >>> best = ox.models.knapsack([60, 100, 120], [10, 20, 30], 50)

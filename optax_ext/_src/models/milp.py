@@ -84,8 +84,8 @@ def milp(
         history: Keeps the value and the gap after each step.
 
     Returns:
-        A `Solution` whose `params` is x and whose `residual` is the gap. No solution costs less than
-        `aux.bound`, and `aux.num_nodes` were visited. Until one is found, the value is infinite.
+        A `Solution` whose `params` is x and whose `residual` is the gap. No solution costs less
+        than `aux.bound`, and `aux.num_nodes` were visited. Until one is found, the value is `inf`.
 
     Example:
         >>> best = ox.models.milp(
@@ -97,7 +97,9 @@ def milp(
     data = _checked(c, A_ub, b_ub, A_eq, b_eq, lower, upper, integrality)
     effort = Effort.checked(tol, max_steps, nodes_per_step, state)
     room = min(max(32 * len(data.c), 256), 8192) if stack_size is None else stack_size
-    found = _solved(data, effort, checks.size("stack_size", room), history_length(history, max_steps))
+    found = _solved(
+        data, effort, checks.size("stack_size", room), history_length(history, max_steps)
+    )
     if not checks.is_traced(found) and found.state.fault == int(Status.INVALID_INPUT):
         digits = jnp.finfo(found.value.dtype).nmant + 1
         raise too_large(f"The value or a row totals 2**{digits} or more", found.value.dtype)

@@ -34,7 +34,7 @@ class BacktrackingState(NamedTuple):
     report: Report
     iterate: PyTree  # The first solution.
     solutions: PyTree  # The first few, along a leading axis. Those from `count` on are zeros.
-    count: Array
+    count: Array  # type: ignore[assignment]  # It hides the method of tuples.
     num_nodes: Array
     stack: Stack
     fingerprint: Array  # Of the `args` being searched.
@@ -105,7 +105,7 @@ class _Backtracking(NamedTuple):
 
     def blank(self) -> BacktrackingState:
         params, node = self.tree.like, jax.eval_shape(self.tree.root)
-        entries = stacked(self.room + 1, (node, jax.eval_shape(self.tree.choices, node)))
+        nodes, choices = stacked(self.room + 1, (node, jax.eval_shape(self.tree.choices, node)))
         height, count, num_nodes, fingerprint = (jnp.zeros((), jnp.int32) for _ in range(4))
         return BacktrackingState(
             protocol.unstarted(params),
@@ -113,7 +113,7 @@ class _Backtracking(NamedTuple):
             stacked(self.kept, params),
             count,
             num_nodes,
-            Stack(*entries, height, jnp.zeros((), bool)),
+            Stack(nodes, choices, height, jnp.zeros((), bool)),
             fingerprint,
         )
 
@@ -163,7 +163,8 @@ class _Backtracking(NamedTuple):
         stack, choices, found = state.stack, self.tree.choices(node), self.tree.solution(node)[1]
         branches, full = any_open(choices), stack.height == self.room
         stack = Stack(
-            *written((stack.nodes, stack.choices), stack.height, (node, choices)),
+            written(stack.nodes, stack.height, node),
+            written(stack.choices, stack.height, choices),
             stack.height + (branches & ~full).astype(jnp.int32),
             stack.overflowed | (branches & full),
         )

@@ -41,7 +41,9 @@ class Explorer(Protocol):
 
     def root(self) -> tuple[PyTree, Visit]: ...
 
-    def child(self, memory: PyTree, node: PyTree, choice: Array, marks: Marks) -> tuple[PyTree, Visit]: ...
+    def child(
+        self, memory: PyTree, node: PyTree, choice: Array, marks: Marks
+    ) -> tuple[PyTree, Visit]: ...
 
     def accepted(self, memory: PyTree, node: PyTree) -> tuple[PyTree, PyTree, Array]:
         """For a new incumbent: the memory, its parameters, and the gap that counts as rounding."""
@@ -111,7 +113,7 @@ class Bounding(NamedTuple):
             return state.slack if tol is None else jnp.asarray(tol, state.slack.dtype)
 
         def cutoff(state: BranchAndBoundState) -> Array:
-            """Rounded up, so that the gap from a bound that reaches it is within what is allowed."""
+            """Rounded up, so that a bound that reaches it leaves a gap that is allowed."""
             gap = jnp.maximum(allowed(state), state.slack)
             rounding = float(jnp.finfo(gap.dtype).eps) * (jnp.abs(state.best) + gap)
             return state.best - jnp.maximum(gap - rounding, 0)

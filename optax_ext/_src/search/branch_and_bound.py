@@ -87,9 +87,7 @@ class _TreeExplorer(NamedTuple):
     def root(self) -> tuple[None, Visit]:
         return None, self._visit(self.tree.root(), -jnp.inf)
 
-    def child(
-        self, memory: None, node: PyTree, choice: Array, marks: Marks
-    ) -> tuple[None, Visit]:
+    def child(self, memory: None, node: PyTree, choice: Array, marks: Marks) -> tuple[None, Visit]:
         return None, self._visit(self.tree.child(node, choice), marks.bound)
 
     def accepted(self, memory: None, node: PyTree) -> tuple[None, PyTree, Array]:

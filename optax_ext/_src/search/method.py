@@ -108,7 +108,6 @@ def counted(total: Array, more: Array) -> Array:
     return total + jnp.minimum(more, MOST_COUNTED - total)
 
 
-
 def _fingerprint(args: tuple[Any, ...]) -> Array:
     """A hash of their bits that is never 0, which marks a state that has not begun."""
     total, start = jnp.uint32(0), 1

@@ -44,7 +44,8 @@ class Pool(NamedTuple):
         """A loop carries this from the end of one turn: a read before a write copies the pool."""
         place = jnp.maximum(self.height - 1, 0)
         slot = read(self.slots, place)
-        return Entry(*read((self.nodes, self.choices), slot), read(self.bounds, place), slot)
+        node, choices = read((self.nodes, self.choices), slot)
+        return Entry(node, choices, read(self.bounds, place), slot)
 
     def leaving(self, top: Entry, rest: Array) -> "Pool":
         """With these choices left at the top node, which goes if there are none."""

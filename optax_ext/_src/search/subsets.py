@@ -42,9 +42,7 @@ class Subsets(NamedTuple):
         node = Node(none, ~none, jnp.int32(-1), none, zero)
         return None, Visit(node, jnp.int32(1), zero, zero + jnp.inf, fault=fault)
 
-    def child(
-        self, memory: None, parent: Node, choice: Array, marks: Marks
-    ) -> tuple[None, Visit]:
+    def child(self, memory: None, parent: Node, choice: Array, marks: Marks) -> tuple[None, Visit]:
         here = lax.iota(jnp.int32, len(parent.free)) == parent.column
         return None, self._visit(parent.chosen | (here & (choice == 0)), parent.free & ~here)
 
@@ -61,7 +59,7 @@ class Subsets(NamedTuple):
         target, slots, later = factor[:, num_left], self.k - num_chosen, places >= num_chosen
         length, left = norm(target), places < num_left
 
-        # The fit with each free column added to the chosen ones. One that they explain adds nothing.
+        # The fit with each free column added to the chosen. One that they explain adds nothing.
         columns, rest = jnp.where(later[:, None], factor, 0), jnp.where(later, target, 0)
         squares = jnp.sum(columns**2, 0)
         useful = later & left & (squares > (max(100, 2 * size) * eps) ** 2) & (slots > 0)
@@ -73,7 +71,7 @@ class Subsets(NamedTuple):
         best = jnp.argmin(misfits)
         misfit, error = misfits[best], errors[best]
 
-        # All but `slots` of the free columns must go, which costs at least what any one of them does.
+        # All but `slots` of the free columns must go, which costs at least what any one does.
         spreads = norm(inverse, 1)
         losses = jnp.abs(times(inverse, jnp.where(left, target, 0))) / spreads
         losses = jnp.where(later & left, losses - 4 * eps * size**0.5 * spreads.max() * length, 0)

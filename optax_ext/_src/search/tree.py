@@ -21,7 +21,7 @@ class Tree(NamedTuple):
     Attributes:
         root: `root(*args)` returns the first node.
         choices: `choices(node, *args)` returns a vector of booleans, true for each child that is
-            worth a visit, or an unsigned integer whose bits say the same. The lowest is taken first.
+            worth a visit, or an unsigned integer whose bits say the same. The lowest goes first.
         child: `child(node, choice, *args)` returns the node that the integer `choice` leads to.
         solution: `solution(node, *args)` returns `(params, found)`: what the node offers, shaped
             like the parameters, and whether that is a solution. It may still have children.
@@ -85,7 +85,9 @@ class Checked(NamedTuple):
         return packed(self._call("choices", node))
 
     def child(self, node: PyTree, choice: Array) -> PyTree:
-        return _fitted("child must return a node like root's", self._call("child", node, choice), node)
+        return _fitted(
+            "child must return a node like root's", self._call("child", node, choice), node
+        )
 
     def solution(self, node: PyTree) -> tuple[PyTree, Array]:
         pair = self._call("solution", node)
@@ -105,7 +107,9 @@ class Checked(NamedTuple):
 
     def _call(self, name: str, *leading: Any) -> Any:
         function, given = getattr(self.tree, name), ", ".join([*_LEADING[name], "*args"])
-        remedy = f"It is called as {name}({given}). Outside ox.solve, or in a chain, pass args_like."
+        remedy = (
+            f"It is called as {name}({given}). Outside ox.solve, or in a chain, pass args_like."
+        )
         checks.takes(name, function, len(leading) + len(self.args), remedy)
         return function(*leading, *self.args)
 
@@ -126,5 +130,5 @@ def _fitted(needed: str, found: PyTree, like: PyTree) -> PyTree:
 
 
 def _generality(dtype: Any) -> int:
-    kinds = (jnp.bool, jnp.integer, jnp.floating, jnp.generic)
+    kinds: tuple[Any, ...] = (jnp.bool, jnp.integer, jnp.floating, jnp.generic)
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))

@@ -32,7 +32,7 @@ def ceiling(items: Items, count: Array, at_least: Array) -> Ceiling:
         losses, order = lax.sort((losses, places), num_keys=1)
         among, gains = places < count, losses < 0
         taken = jnp.where(at_least, among | gains, among & gains)
-        last = -losses[jnp.clip(jnp.minimum(count, items.count) - 1, 0)]
+        last = -losses[jnp.clip(jnp.minimum(count, items.num_live) - 1, 0)]
         each = jnp.where(at_least, jnp.minimum(last, 0), jnp.maximum(last, 0))
         return jnp.where(taken[None], jnp.stack([values[order], weights[order]]), 0).sum(1), each
 
@@ -47,18 +47,19 @@ def ceiling(items: Items, count: Array, at_least: Array) -> Ceiling:
         tangents = jnp.where(fits, heavy, pack), jnp.where(fits, pack, light)
         return jnp.where(known, _MOST_PRICES, turn + 1), price, each, *tangents
 
-    by_weight = lax.sort((jnp.where(items.live, weights, jnp.inf), items.weights.low, places), 0, True, 2)
+    by_weight = lax.sort(
+        (jnp.where(items.live, weights, jnp.inf), items.weights.low, places), 0, True, 2
+    )
     lightest = (places < count) & at_least
     least = Sum(weights[by_weight[2]], by_weight[1]).scaled(lightest).total()
     light = jnp.stack([jnp.where(lightest, values[by_weight[2]], 0).sum(), least.high])
     possible = ~at_least | (
-        (count <= items.count) & (items.capacity.joined(least.scaled(-1)).high >= 0)
+        (count <= items.num_live) & (items.capacity.joined(least.scaled(-1)).high >= 0)
     )
     zero = jnp.zeros_like(capacity)
-    first = jnp.where(possible & (items.count > 0), jnp.int32(0), _MOST_PRICES)
-    _, price, each, *_ = lax.while_loop(
-        lambda run: run[0] < _MOST_PRICES, reprice, (first, zero, zero, light, light)
-    )
+    first = jnp.where(possible & (items.num_live > 0), jnp.int32(0), _MOST_PRICES)
+    start: tuple[Array, ...] = first, zero, zero, light, light
+    _, price, each, *_ = lax.while_loop(lambda run: run[0] < _MOST_PRICES, reprice, start)
     surplus = jnp.where(items.live, values - price * weights - each, 0)
     terms = jnp.stack([price * capacity, each * count.astype(each.dtype)])
     gains = Sum.of(jnp.maximum(surplus, 0)).total().high

@@ -79,9 +79,7 @@ class Knapsack(NamedTuple):
         visit = self._visit(self.first)._replace(value=value, fault=self.fault)
         return jnp.zeros(len(self.items.values) + 1, jnp.int32), visit
 
-    def child(
-        self, changes: Array, pack: Pack, choice: Array, marks: Marks
-    ) -> tuple[Array, Visit]:
+    def child(self, changes: Array, pack: Pack, choice: Array, marks: Marks) -> tuple[Array, Visit]:
         adding, changed = pack.room.high >= 0, choice == 0
         item = jnp.where(adding, pack.outside, pack.inside)
         value, weight, surplus, (before, after) = read(
@@ -89,14 +87,17 @@ class Knapsack(NamedTuple):
         )
         sign = jnp.where(changed, jnp.where(adding, 1, -1), 0)
         # To pass over an item is to pass over its copies, or each pack would be met many times.
-        pack, place = Pack(
-            jnp.where(adding, pack.inside, jnp.where(changed, item - 1, before)),
-            jnp.where(adding, jnp.where(changed, item + 1, after), pack.outside),
-            pack.num_changes + changed.astype(jnp.int32),
-            pack.value.joined(Sum.of(value).scaled(sign)),
-            pack.room.joined(weight.scaled(-sign)),
-            pack.losses + jnp.maximum(jnp.where(adding == changed, -surplus, surplus), 0),
-        ), pack.num_changes
+        pack, place = (
+            Pack(
+                jnp.where(adding, pack.inside, jnp.where(changed, item - 1, before)),
+                jnp.where(adding, jnp.where(changed, item + 1, after), pack.outside),
+                pack.num_changes + changed.astype(jnp.int32),
+                pack.value.joined(Sum.of(value).scaled(sign)),
+                pack.room.joined(weight.scaled(-sign)),
+                pack.losses + jnp.maximum(jnp.where(adding == changed, -surplus, surplus), 0),
+            ),
+            pack.num_changes,
+        )
         return written(changes, place, item), self._visit(pack)
 
     def accepted(self, changes: Array, pack: Pack) -> tuple[Array, Array, Array]:
@@ -112,7 +113,7 @@ class Knapsack(NamedTuple):
     def _visit(self, pack: Pack) -> Visit:
         fits = pack.room.high >= 0
         item = jnp.where(fits, pack.outside, pack.inside)
-        branches = (item >= 0) & (item < self.items.count)
+        branches = (item >= 0) & (item < self.items.num_live)
         branches &= read(self.removable, item) >= -pack.room.high
         # Room is filled at the next item's rate at best, and made at that rate at least.
         linear = pack.value.high + pack.room.high * read(self.items.rates, item) + self.rounding

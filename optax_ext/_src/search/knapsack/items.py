@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,7 +15,7 @@ class Items(NamedTuple):
     values: Array
     weights: Sum
     rates: Array  # Value for weight.
-    count: Array  # Of the items that are left to decide. The others come last, as zeros.
+    num_live: Array  # The items that are left to decide. The others come last, as zeros.
     capacity: Sum
     base: Sum  # The value of the pack that these are added to.
     base_size: Array  # The sum of the sizes of its terms.
@@ -36,7 +35,9 @@ class Items(NamedTuple):
         places = lax.iota(jnp.int32, len(values))
         order = lax.sort((jnp.where(live, -rates, 1), weights.high, places), num_keys=3)[-1]
         return cls(
-            *jax.tree.map(lambda x: x[order], (values, weights, rates)),
+            values[order],
+            Sum(weights.high[order], weights.low[order]),
+            rates[order],
             live.sum(dtype=jnp.int32),
             _reachable(capacity, weights),
             base.total(),
@@ -47,7 +48,7 @@ class Items(NamedTuple):
 
     @property
     def live(self) -> Array:
-        return lax.iota(jnp.int32, len(self.values)) < self.count
+        return lax.iota(jnp.int32, len(self.values)) < self.num_live
 
     def value(self, taken: Array) -> Sum:
         return self.base.joined(Sum.of(self.values).scaled(taken).total())

@@ -42,7 +42,9 @@ class Pseudocosts(NamedTuple):
         here = known & (lax.iota(jnp.int32, self.counts.shape[1]) == split.column)
         here = here[None] & (jnp.array([False, True]) == up)[:, None]
         rate = jnp.maximum(gain, 0) / jnp.maximum(distance, 1e-3)
-        return Pseudocosts(self.totals + jnp.where(here, rate, 0), self.counts + here.astype(rate.dtype))
+        return Pseudocosts(
+            self.totals + jnp.where(here, rate, 0), self.counts + here.astype(rate.dtype)
+        )
 
     def best(self, program: Program, box: Box, vertex: Vertex) -> Split:
         """A column that is not fixed, even if none is fractional: then rounding hides the proof."""

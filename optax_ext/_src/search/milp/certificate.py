@@ -1,7 +1,7 @@
 """Proofs from the program's own data, which hold whatever the simplex's errors.
 
-For any prices y on the rows, `cost · x = (cost − yᵀA) x + y · (A x)`, and each term of that is least
-at a bound (Neumaier and Shcherbina, 2004). With no cost, a total above 0 proves that no x exists.
+For any prices y on the rows, `cost · x = (cost − yᵀA) x + y · (A x)`, and each term is least at a
+bound (Neumaier and Shcherbina, 2004). With no cost, a total above 0 proves that no x exists.
 """
 
 from typing import NamedTuple
@@ -48,7 +48,9 @@ def certified(program: Program, box: Box, cost: Array, y: Array, x: Array) -> Ce
     margin = jnp.sum(errors * extents) + program.rounding * jnp.abs(y * sides).sum()
     bound = jnp.sum(costs * ends) + jnp.sum(y * sides) - margin
     rates = jnp.sign(costs) * jnp.maximum(jnp.abs(costs) - errors, 0)
-    return Certificate(jnp.where(bound < jnp.inf, bound, -jnp.inf), margin, jnp.where(noise, 0, rates))
+    return Certificate(
+        jnp.where(bound < jnp.inf, bound, -jnp.inf), margin, jnp.where(noise, 0, rates)
+    )
 
 
 def feasible(program: Program, vertex: Vertex, x: Array) -> tuple[Array, Array]:

@@ -51,15 +51,22 @@ class Milp(NamedTuple):
         self, memory: Memory, parent: Node, choice: Array, marks: Marks
     ) -> tuple[Memory, Visit]:
         stage = memory.stage
-        memory, visit = _visited(stages.at_stage(self.program, stage), memory, parent, choice, marks)
+        memory, visit = _visited(
+            stages.at_stage(self.program, stage), memory, parent, choice, marks
+        )
         found = visit.value < jnp.inf
 
         # Along a ray, a solution stands for others of any value.
-        endless = (jnp.where(own < jnp.inf, -jnp.inf, own) for own in (visit.bound, visit.value))
-        visit = trees.select(stage == stages.SEEKING_ANY, Visit(*visit[:2], *endless, *visit[4:]), visit)
+        bound, value = (
+            jnp.where((stage == stages.SEEKING_ANY) & (own < jnp.inf), -jnp.inf, own)
+            for own in (visit.bound, visit.value)
+        )
+        visit = visit._replace(bound=bound, value=value)
 
         later = stages.after_directions(self.program, memory.point, found)
-        basis = trees.select(later == stages.SEEKING_ANY, Basis.of_rows(self.program), visit.node.basis)
+        basis = trees.select(
+            later == stages.SEEKING_ANY, Basis.of_rows(self.program), visit.node.basis
+        )
         stage, visit = trees.select(
             stage == stages.SEEKING_BASIS, (later, self._above(later, basis)), (stage, visit)
         )
@@ -76,7 +83,9 @@ class Milp(NamedTuple):
     def _above(self, stage: Array, basis: Basis) -> Visit:
         """A node whose one child is the whole program of a stage."""
         program, zero = stages.at_stage(self.program, stage), jnp.zeros_like(self.program.step)
-        node = Node(program.columns, basis, Split(jnp.int32(-1), zero, zero, jnp.array(False)), zero)
+        node = Node(
+            program.columns, basis, Split(jnp.int32(-1), zero, zero, jnp.array(False)), zero
+        )
         return Visit(node, jnp.int32(1), zero - jnp.inf, zero + jnp.inf, fault=self.fault)
 
 
@@ -102,8 +111,14 @@ def _visited(
     gain = jnp.where(proof.bound < jnp.inf, vertex.value - parent.value, jnp.inf)
     pseudocosts = memory.pseudocosts.after(parent.split, up, gain)
     split = pseudocosts.best(program, box, vertex)
-    node = Node(priced_out(program, columns, proof, marks.best - program.step), Basis.of(vertex, box), split, vertex.value)
-    return Memory(memory.stage, vertex.tableau, pseudocosts, point, proof.margin, memory.active), Visit(
+    node = Node(
+        priced_out(program, columns, proof, marks.best - program.step),
+        Basis.of(vertex, box),
+        split,
+        vertex.value,
+    )
+    memory = Memory(memory.stage, vertex.tableau, pseudocosts, point, proof.margin, memory.active)
+    return memory, Visit(
         node,
         jnp.where(branches, jnp.int32(0b11), 0),
         bound,
@@ -126,10 +141,13 @@ def _box_bound(program: Program, box: Box) -> Array:
     return jnp.sum(program.cost * ends) - jnp.where(exact, 0, program.rounding * size)
 
 
-def _offered(program: Program, box: Box, vertex: Vertex, wanted: Array) -> tuple[Array, Array, Array]:
+def _offered(
+    program: Program, box: Box, vertex: Vertex, wanted: Array
+) -> tuple[Array, Array, Array]:
     """The vertex, rounded; whether it is a solution; and whether the dtype cannot tell."""
     x = jnp.clip(jnp.nan_to_num(vertex.point[: len(program.cost)]), *box)
     point = jnp.where(program.integer, jnp.round(x), x)
     near = (wanted & (jnp.abs(point - x).max() < 0.01)) | (box.lower == box.upper).all()
     no = jnp.array(False)
-    return point, *trees.when(near, lambda _: feasible(program, vertex, point), (no, no))
+    found, unsure = trees.when(near, lambda _: feasible(program, vertex, point), (no, no))
+    return point, found, unsure

@@ -54,7 +54,9 @@ def relaxed(program: Program, tableau: Tableau, basis: Basis, box: Box, cutoff: 
             stale = (count > 0) | (vertex.tableau.age > lifetime)
             tableau = trees.when(stale, lambda _: Tableau.of(program.matrix), vertex.tableau)
             tableau = tableau.rebased(own.basic)
-            return placed(program, tableau, box, tableau.reduced(prices), own.high[tableau.nonbasic])
+            return placed(
+                program, tableau, box, tableau.reduced(prices), own.high[tableau.nonbasic]
+            )
 
         vertex = trees.when(count % 2 == 0, started, vertex)
         pivot_size = jnp.where(count < 2, least_pivot, program.tolerance).astype(dtype)
@@ -91,4 +93,6 @@ def relaxed(program: Program, tableau: Tableau, basis: Basis, box: Box, cutoff: 
     unknown = Certificate(jnp.full((), -jnp.inf, dtype), jnp.zeros((), dtype), zeros)
     first = jnp.where((box.lower > box.upper).any(), _ATTEMPTS, jnp.int32(0))
     unknown = unknown._replace(bound=jnp.where(first > 0, jnp.inf, unknown.bound))
-    return lax.while_loop(lambda run: run.attempt < _ATTEMPTS, attempt, Relaxed(vertex, unknown, first))
+    return lax.while_loop(
+        lambda run: run.attempt < _ATTEMPTS, attempt, Relaxed(vertex, unknown, first)
+    )

@@ -1,4 +1,4 @@
-"""The bounded dual simplex. Nothing that it finds is believed until `certificate.py` has checked it."""
+"""The bounded dual simplex. Nothing that it finds is believed until `certificate.py` agrees."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def placed(program: Program, tableau: Tableau, box: Box, costs: Array, high: Array) -> Vertex:
-    """`high` says which nonbasic variables were at their upper bounds, for those that cost nothing."""
+    """Of the nonbasic variables that cost nothing, those that are `high` go to upper bounds."""
     lower, upper = box.at(tableau.nonbasic)
     high = jnp.where(jnp.abs(costs) > _cost_noise(program), costs < 0, high)
     first, second = jnp.where(high, upper, lower), jnp.where(high, lower, upper)
@@ -54,7 +54,7 @@ def polished(program: Program, vertex: Vertex) -> Vertex:
 def pivots(
     program: Program, vertex: Vertex, box: Box, cutoff: Array, leeway: Array, least_pivot: Array
 ) -> tuple[Vertex, Step]:
-    """Goes on to the optimum, to `cutoff` or to a row that cannot hold. Returns the next step too."""
+    """Goes on to the optimum, `cutoff` or a row that cannot hold. Returns the next step too."""
     patience, noise = 20 + sum(program.matrix.shape), _cost_noise(program)
     # A large coefficient would magnify a fixed integer's error, so it is put right where it can be.
     fixed = jnp.pad(program.integer, (0, len(program.matrix))) & (box.lower == box.upper)
@@ -101,7 +101,8 @@ def pivots(
 def _pivoted(vertex: Vertex, step: Step, box: Box) -> Vertex:
     tableau, (pivot, sign, _) = vertex.tableau, step
     (leaving, entering, row, column), (left, entered), slope = pivot, pivot.masks(), pivot.slope
-    target = jnp.where(sign > 0, *read(box, read(tableau.basic, leaving)))
+    lower, upper = read(box, read(tableau.basic, leaving))
+    target = jnp.where(sign > 0, lower, upper)
     move = (target - read(vertex.basic, leaving)) / slope
     # A cost that noise has put on the wrong side of 0 must not lower the value.
     price = sign * jnp.maximum(sign * read(vertex.costs, entering) / slope, 0)

@@ -88,7 +88,11 @@ class Tableau(NamedTuple):
             sizes = jnp.where(wanted[tableau.basic], 0, jnp.abs(column))
             leaving = largest(sizes)
             sound = read(sizes, leaving) > jnp.finfo(sizes.dtype).eps * jnp.abs(column).max()
-            return tableau, Pivot(leaving, entering, tableau.row(leaving), column), waiting.any() & sound
+            return (
+                tableau,
+                Pivot(leaving, entering, tableau.row(leaving), column),
+                waiting.any() & sound,
+            )
 
         return lax.while_loop(
             lambda run: run[2], lambda run: planned(run[0].pivoted(run[1])), planned(self)

@@ -28,7 +28,7 @@ def propagated(program: Program, box: Box) -> Box:
         room = sides - (times(positive, lower) + times(negative, upper))
         return jnp.where(room < least**-0.5, room, jnp.inf)
 
-    def tightest(shares: Array, row: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def tightest(shares: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
         """The largest share of a row's room that a unit's rise, or fall, of each column takes."""
         entries, above, below = row
         signed = jnp.stack([entries, -entries])
