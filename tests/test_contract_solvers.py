@@ -22,6 +22,7 @@ import optax_ext as ox
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 WEIGHTS, TARGET = np.linspace(1, 3, 11), np.linspace(-0.5, 0.5, 11)
 NEED_AN_OBJECTIVE = {"augmented_lagrangian", "interior_point", "lbfgsb", "online_em"}
+SEARCHES = {"backtracking", "branch_and_bound"}
 # What a method is excused from, and why.
 EXEMPT = {
     "sharding": dict.fromkeys(
@@ -38,7 +39,9 @@ EXEMPT = {
             "smo",
         ],
         "it indexes, factors or multiplies over the flattened parameters",
-    ),
+    )
+    | dict.fromkeys(SEARCHES, "its parameters are whatever the tree makes"),
+    "refusing int32": dict.fromkeys(SEARCHES, "its solutions are discrete"),
     "no step at the solution": {"interior_point": "its barrier first moves the point"},
     "gradients alone": dict.fromkeys(
         ["scale_by_newton", "scale_by_newton_cg"], "it needs value_fn"
@@ -81,6 +84,23 @@ def m_step(stats):
     return stats
 
 
+def steps_to_target(params):
+    """A tree of nine steps, short or long, in which only long ones add up to `TARGET`."""
+
+    def reached(node):
+        return jax.tree.map(lambda t: t * node[1].astype(t.dtype) / 18, target)
+
+    target = constants(TARGET, params)
+    return ox.Tree(
+        root=lambda: (jnp.int32(0), jnp.int32(0)),
+        choices=lambda node: jnp.full(2, node[0] < 9),
+        child=lambda node, long: (node[0] + 1, node[1] + 1 + long),
+        solution=lambda node: (reached(node), node[1] == 18),
+        value=objective,
+        bound=lambda node: -1.0,
+    )
+
+
 def problem(name, params):
     """The arguments that have no default, or set a constraint."""
     size, dtype = optax.tree.size(params), jnp.result_type(jax.tree.leaves(params)[0])
@@ -88,6 +108,7 @@ def problem(name, params):
     constraints = box | {"eq": total, "ineq": lambda params: {"slack": objective(params) - 900}}
     return {
         "augmented_lagrangian": constraints,
+        **{own: {"tree": steps_to_target(params), "nodes_per_step": 400} for own in SEARCHES},
         "coordinate_ascent": box | {"objective": lambda params: -objective(params)},
         "em": {"e_step": e_step, "m_step": m_step},
         "online_em": {"e_step": e_step, "m_step": m_step, "learning_rate": 0.9},
@@ -210,6 +231,8 @@ def test_at_the_solution_takes_no_step_and_makes_no_nan(name):
 
 @pytest.mark.parametrize("dtype", ["int32", "complex64", "bfloat16", "float16"])
 def test_refuses_other_dtypes_by_name(name, dtype):
+    if dtype == "int32" and name in EXEMPT["refusing int32"]:
+        return
     with pytest.raises(
         TypeError, match=rf"{name.removeprefix('scale_by_')}.*params\['w'\].*{dtype}"
     ):
