@@ -72,6 +72,25 @@ def test_finds_the_pair_that_forward_selection_misses():
     assert_close(best_subset(x, y, 2).params, np.eye(WIDTH)[3] - np.eye(WIDTH)[6], 1e-4)
 
 
+def test_a_column_that_float32_nearly_loses_proves_nothing(dtype):
+    random = np.random.default_rng(0)
+    years, x = random.uniform(1990, 2020, 30), random.normal(size=(30, WIDTH))
+    x[:, :3] = years[:, None] ** [1, 2, 3]
+    y = (years - 2005) ** 3 / 100 + random.normal(size=30)
+    found = best_subset(x, y, 3, intercept=True)
+    assert found.status == (ox.Status.STALLED if dtype == "float32" else ox.Status.CONVERGED)
+    assert found.aux.selected[:3].all() or dtype == "float32"
+
+
+def test_a_column_that_float32_cannot_hold_is_refused_with_the_remedy():
+    x, y = sample("plain")
+    x[:, 1] = 0.1
+    assert best_subset(x, y, 2, intercept=True).success
+    x[:, 2] = 1.7e9 + np.arange(30)
+    with pytest.raises(ValueError, match=r"Column 2 of x.*Subtract its mean"):
+        best_subset(x, y, 2, intercept=True)
+
+
 def test_a_search_that_is_stopped_has_a_valid_bound_and_goes_on_as_an_unbroken_one():
     problem = *sample("noise"), 4
     paused = best_subset(*problem, nodes_per_step=1, max_steps=3)

@@ -10,7 +10,6 @@ import scipy.optimize
 import scipy.sparse
 from support import assert_close, assert_same
 
-import optax_ext as ox
 from optax_ext import Status
 from optax_ext.models import milp
 
@@ -157,8 +156,39 @@ def test_a_ray_without_a_whole_point_is_infeasible_and_not_unbounded(dtype):
 def test_nothing_leaks_through_a_big_m(dtype):
     for big in (1e3, 1e6, 1e9):
         found = solved([-1, 10], A_ub=[[1, -big]], b_ub=[0], upper=[5, 1], integrality=[0, 1])
-        assert found.success
-        assert found.value == 0
+        assert found.success or (dtype, big) == ("float32", 1e9)
+        assert found.aux.bound <= 0 <= found.value
+        assert found.success == (found.value == 0)
+
+
+def three_jobs(lengths, costs, big):
+    """Their starts, then for each pair whether the first goes first. Job 1 goes before job 2."""
+    rows, sides = [], []
+    for pair, (i, j) in enumerate([(0, 1), (0, 2), (1, 2)]):
+        row = np.eye(6)[i] - np.eye(6)[j] + big * np.eye(6)[3 + pair]
+        rows, sides = [*rows, row, -row], [*sides, big - lengths[i], -lengths[j]]
+    box = {"lower": np.eye(6)[5], "upper": [np.inf] * 3 + [1] * 3}
+    rows = {"A_ub": rows[:5], "b_ub": sides[:5]}
+    return padded([*costs, 0, 0, 0], **rows, **box, integrality=np.arange(6) >= 3)
+
+
+def test_a_big_m_does_not_swallow_the_lengths_of_jobs(dtype):
+    lengths, costs = np.random.default_rng(0).integers(1, 9, (2, BATCH, 3))
+    bigs = 10.0 ** (2 + np.arange(BATCH) % (6 if dtype == "float32" else 11))
+    problems = list(map(three_jobs, lengths, costs, bigs))
+    orders = np.array([[0, 1, 2], [1, 0, 2], [1, 2, 0]])
+    starts = lengths[:, orders].cumsum(2) - lengths[:, orders]
+    optima = np.sum(starts * costs[:, orders], 2).min(1)
+    assert_proved(solved_together(problems), problems, optima, 2e-5)
+    if dtype == "float32":
+        with pytest.raises(ValueError, match="too much for float32"):
+            milp(**three_jobs(lengths[0], costs[0], 1e9))
+
+
+def test_the_rounding_of_a_side_does_not_make_it_infeasible(dtype):
+    for side in (300.1, 700.1, 1000.1, 4000.1):
+        rows = {"A_eq": [[1, int(side)]], "b_eq": [side]}
+        assert solved([1, 1], **rows, lower=[0.1, 1], upper=[0.1, 1], integrality=[0, 1]).success
 
 
 def test_beales_example_does_not_cycle(dtype):

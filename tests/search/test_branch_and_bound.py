@@ -63,6 +63,8 @@ def test_maximises():
     paused, found = (solved(COSTS, tree, options, max_steps=steps) for steps in (1, 1000))
     assert found.success
     assert paused.value < found.value == -optimum(-COSTS) <= paused.state.bound
+    assert f"state.bound={paused.state.bound}," in repr(paused)
+    assert solved(options={"nodes_per_step": 10}, state=found.state).value == optimum(COSTS)
 
 
 @pytest.mark.parametrize("order", ["depth", "best"])

@@ -187,7 +187,7 @@ def solver_parameters(
     method: str, params: PyTree, *, allow_complex: bool = False, allow_integers: bool = False
 ) -> PyTree:
     """Returns them as arrays. A solver compares nearby points, which half precision cannot do."""
-    remedy = "Write 1.0 for 1, or cast it to a float dtype"
+    remedy = "Cast it to int" if allow_integers else "Write 1.0 for 1, or cast it to a float dtype"
 
     def unless_allowed(leaf: Any) -> Any:
         whole = jnp.issubdtype(jnp.result_type(leaf), jnp.integer)

@@ -10,7 +10,7 @@ from optax_ext._src.core.checks import is_traced
 from optax_ext._src.core.numerics import accumulator_dtype
 
 
-def finite(name: str, value: Any, *, keep_integers: bool = False) -> Any:
+def finite(name: str, value: Any, *, keep_integers: bool = False, entry: str = "row") -> Any:
     """An array of finite real numbers. A concrete one stays where it is."""
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} must be a dense array: pass {name}.toarray().")
@@ -26,10 +26,12 @@ def finite(name: str, value: Any, *, keep_integers: bool = False) -> Any:
         dtype = jnp.result_type(array)
         most = float(jnp.finfo(dtype).max)
         if not (-most <= float(array.min(initial=0)) and float(array.max(initial=0)) <= most):
-            place = np.argwhere(~(np.abs(np.atleast_1d(array)) <= most))[0]
+            if not array.ndim:
+                raise ValueError(f"{name} is {array}, which is not finite in {dtype}.")
+            place = np.argwhere(~(np.abs(array) <= most))[0]
             raise ValueError(
-                f"{name} has {np.atleast_1d(array)[tuple(place)]} in row {place[0]}, which is not "
-                f"finite in {dtype}. Drop that row."
+                f"{name} has {array[tuple(place)]} in {entry} {place[0]}, which is not finite in "
+                f"{dtype}. Drop that {entry}."
             )
     return value if isinstance(value, jax.Array) else array
 

@@ -55,15 +55,15 @@ def knapsack(
         >>> best.params.tolist(), float(best.value)
         ([0.0, 1.0, 1.0], 220.0)
     """
-    values = datasets.finite("values", values)
-    weights = datasets.finite("weights", weights, keep_integers=True)
-    capacity = checks.scalar("capacity", datasets.finite("capacity", capacity, keep_integers=True))
+    values = datasets.finite("values", values, entry="item")
+    weights = datasets.finite("weights", weights, keep_integers=True, entry="item")
     if values.ndim != 1 or weights.shape != values.shape or not 0 < len(values) <= MOST_ITEMS:
         raise ValueError(
             f"values and weights must be vectors of one length, from 1 to {MOST_ITEMS:,}, got "
             f"shapes {values.shape} and {weights.shape}. For several problems, use jax.vmap; for "
             "several capacities to one pack, ox.models.milp."
         )
+    capacity = checks.scalar("capacity", datasets.finite("capacity", capacity, keep_integers=True))
     effort = Effort.checked(tol, max_steps, nodes_per_step, state)
     dtype = datasets.working_type(values, datasets.finite("weights", weights))
     data = values, _in_two_parts(weights, dtype, -1), _in_two_parts(capacity, dtype, 1)

@@ -109,7 +109,7 @@ def milp(
 def _checked(
     c: Any, a_ub: Any, b_ub: Any, a_eq: Any, b_eq: Any, lower: Any, upper: Any, integrality: Any
 ) -> _Data:
-    c = datasets.finite("c", c)
+    c = datasets.finite("c", c, entry="variable")
     if c.ndim != 1 or not c.size:
         raise ValueError(f"c must be a vector, got shape {c.shape}. For several, use jax.vmap.")
     size = len(c)
@@ -163,7 +163,8 @@ def _extended(name: str, value: Any, endless: float) -> Any:
     array = np.asarray(value)
     if array.dtype == object and None in array:
         raise TypeError(f"{name} must hold numbers: for no bound, write {endless} and not None.")
-    datasets.finite(name, np.where(array == endless, 0, array))
+    entry = "row" if name == "b_ub" else "variable"
+    datasets.finite(name, np.where(array == endless, 0, array), entry=entry)
     return array if array.dtype.kind == "f" else array.astype(float)
 
 

@@ -43,6 +43,10 @@ class BacktrackingState(NamedTuple):
     def advice(self) -> dict[Status, str]:
         return advice.SEARCH
 
+    @property
+    def shown(self) -> dict[str, Array]:
+        return {"count": self.count, "num_nodes": self.num_nodes}
+
 
 def backtracking(
     tree: Tree,

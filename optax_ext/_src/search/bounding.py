@@ -67,6 +67,10 @@ class BranchAndBoundState(NamedTuple):
     def advice(self) -> dict[Status, str]:
         return advice.SEARCH
 
+    @property
+    def shown(self) -> dict[str, Array]:
+        return {"bound": self.bound, "num_nodes": self.num_nodes}
+
 
 _Run = tuple[BranchAndBoundState, Entry, Array]
 _Cutoff = Callable[[BranchAndBoundState], Array]

@@ -77,7 +77,7 @@ def branch_and_bound(
     def value(params: PyTree, *args: Any) -> Array:
         return Checked(tree, params, args).number("value", params)
 
-    return method_of("branch_and_bound", search_of, value, args_like)
+    return method_of("branch_and_bound", search_of, value, args_like, (bool(maximize),))
 
 
 class _TreeExplorer(NamedTuple):

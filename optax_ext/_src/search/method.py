@@ -29,8 +29,12 @@ def method_of(
     search_of: Callable[[PyTree, tuple[Any, ...]], Search],
     value: Callable[..., Array],
     args_like: Any = (),
+    settings: tuple[Any, ...] = (),
 ) -> protocol.Method:
-    """`search_of(params, args)` binds the problem. `value(params, *args)` is differentiated."""
+    """`search_of(params, args)` binds the problem. `value(params, *args)` is differentiated.
+
+    `settings` are those that make it another problem, as other `args` do.
+    """
     args_like = checks.args_like(args_like)
 
     def init(params: PyTree, args: tuple[Any, ...]) -> Any:
@@ -40,7 +44,7 @@ def method_of(
 
     @jax.jit
     def advanced(state: Any, params: PyTree, args: tuple[Any, ...], tol: Any) -> Any:
-        search, fingerprint = search_of(params, args), _fingerprint(args)
+        search, fingerprint = search_of(params, args), _fingerprint((*args, *settings))
         # What was proved of other `args` says nothing of these.
         state = trees.when(
             state.fingerprint != fingerprint,

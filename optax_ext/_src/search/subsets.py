@@ -62,7 +62,10 @@ class Subsets(NamedTuple):
         # The fit with each free column added to the chosen. One that they explain adds nothing.
         columns, rest = jnp.where(later[:, None], factor, 0), jnp.where(later, target, 0)
         squares = jnp.sum(columns**2, 0)
-        useful = later & left & (squares > (max(100, 2 * size) * eps) ** 2) & (slots > 0)
+        wanted, least = later & left & (slots > 0), max(100, 2 * size) * eps
+        useful = wanted & (squares > least**2)
+        # Between the two, it is neither rounding nor sound enough to fit with.
+        doubtful = (wanted & ~useful & (squares > (least / 8) ** 2)).any()
         slopes = jnp.where(useful, safe_divide(jnp.sum(columns * rest[:, None], 0), squares), 0)
         misfits = jnp.sqrt(jnp.sum((rest[:, None] - columns * slopes[None]) ** 2, 0))
         inverse = _inverse(factor, left, eps)
@@ -81,17 +84,20 @@ class Subsets(NamedTuple):
         bound = jnp.where(
             branches, target[num_left] ** 2 + loss**2, jnp.maximum(misfits - errors, 0).min() ** 2
         )
+        bound = jnp.where(doubtful, target[num_left] ** 2, bound)
         merits = jnp.where(losses.max() > 0, losses, length - misfits)
         column = order[jnp.argmax(jnp.where(useful, merits, -jnp.inf))]
         free = jnp.zeros(size + 1, bool).at[order].set(useful)[:size]
         offered = chosen | (free & (places[:size] == order[best]))
-        slack = jnp.minimum(4 * misfit * error, eps**0.5 * misfit**2) + (64 * eps * length) ** 2
+        # An error that nearly dependent columns have magnified is not passed off as rounding.
+        noise = 64 * eps * length
+        slack = misfit * jnp.minimum(4 * error, eps**0.5 * misfit + noise) + noise**2
         return Visit(
             Node(chosen, free, column, offered, slack),
             jnp.where(branches, jnp.int32(0b11), 0),
             bound / 2,
             misfit**2 / 2,
-            undecided=~branches,
+            undecided=~branches | doubtful,
         )
 
 

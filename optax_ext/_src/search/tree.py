@@ -108,7 +108,8 @@ class Checked(NamedTuple):
     def _call(self, name: str, *leading: Any) -> Any:
         function, given = getattr(self.tree, name), ", ".join([*_LEADING[name], "*args"])
         remedy = (
-            f"It is called as {name}({given}). Outside ox.solve, or in a chain, pass args_like."
+            f"It is called as {name}({given}). Pass args=(...) to ox.solve. In a chain or your own "
+            "loop, also give the method args_like."
         )
         checks.takes(name, function, len(leading) + len(self.args), remedy)
         return function(*leading, *self.args)
@@ -122,9 +123,10 @@ def _fitted(needed: str, found: PyTree, like: PyTree) -> PyTree:
     for (path, leaf), wanted in pairs:
         own, wanted = jnp.result_type(leaf), jnp.result_type(wanted)
         if _generality(own) > _generality(wanted):
+            part = f"its part {jax.tree_util.keystr(path)}" if path else "it"
             raise TypeError(
-                f"{needed}, but its part {jax.tree_util.keystr(path) or '(the whole)'} is {own}, "
-                f"which {wanted} cannot hold. Give both one dtype: write 0.0 for 0, or cast."
+                f"{needed}, but {part} is {own}, which {wanted} cannot hold. Give both one dtype: "
+                "write 0.0 for 0, or cast."
             )
     return trees.cast_like(found, like)
 

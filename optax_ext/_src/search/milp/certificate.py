@@ -11,6 +11,7 @@ from jax import Array
 
 from optax_ext._src.core.linalg import combined, times
 from optax_ext._src.search.milp.program import Box, Program
+from optax_ext._src.search.milp.shifting import origin_at, shifted
 from optax_ext._src.search.milp.simplex import Vertex
 
 _INTEGER_REACH = 64
@@ -46,6 +47,7 @@ def certified(program: Program, box: Box, cost: Array, y: Array, x: Array) -> Ce
     ends = jnp.where(costs > 0, lower, upper)
     extents = jnp.where(noise, jnp.maximum(jnp.abs(lower), jnp.abs(upper)), jnp.abs(ends))
     margin = jnp.sum(errors * extents) + program.rounding * jnp.abs(y * sides).sum()
+    margin += jnp.sum(jnp.abs(y) * program.doubts)
     bound = jnp.sum(costs * ends) + jnp.sum(y * sides) - margin
     rates = jnp.sign(costs) * jnp.maximum(jnp.abs(costs) - errors, 0)
     return Certificate(
@@ -56,15 +58,18 @@ def certified(program: Program, box: Box, cost: Array, y: Array, x: Array) -> Ce
 def feasible(program: Program, vertex: Vertex, x: Array) -> tuple[Array, Array]:
     """Whether `x`, which is the vertex rounded into its bounds, meets the rows; and whether a row
     of whole numbers was too large to tell."""
+    origin, all_sizes = origin_at(program, x, program.integer), program.sizes(x)
+    program, x = shifted(program, origin), x - origin
     tableau, sizes, continuous = vertex.tableau, program.sizes(x), ~program.integer
     # A variable that should be 0 is what is left of the terms that it was computed from.
     terms = times(jnp.abs(tableau.slopes), jnp.concatenate([jnp.abs(x), sizes])[tableau.nonbasic])
     terms = jnp.minimum(terms + program.eps**0.5 * jnp.abs(x).max(), jnp.abs(x).max())
     terms = tableau.spread(terms, jnp.zeros_like(x))[: len(x)] + jnp.abs(x)
     allowed = 2 * program.tolerance * program.sizes(jnp.where(continuous, terms, 0))
-    allowed = jnp.where(program.exact_below > 0, 0, allowed + program.rounding * sizes)
+    allowed = jnp.where(program.exact, 0, allowed + program.rounding * sizes + program.doubts)
     excess = program.rows.excess(times(program.matrix, x))
-    unsure = (program.exact_below > 0) & (sizes >= program.exact_below)
-    unsure &= jnp.abs(excess) <= program.rounding * sizes
+    # Whole terms too large to add up leave a row in doubt, unless the rest of it is as large.
+    unsure = (all_sizes >= program.most_whole) & (program.exact | (sizes < 1e-3 * all_sizes))
+    unsure &= jnp.abs(excess) <= program.rounding * all_sizes
     holds = ((excess <= allowed) | unsure).all()
     return holds & ~unsure.any(), holds & unsure.any()

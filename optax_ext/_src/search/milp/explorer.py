@@ -15,6 +15,7 @@ from optax_ext._src.search.milp.branching import Pseudocosts, Split
 from optax_ext._src.search.milp.certificate import feasible
 from optax_ext._src.search.milp.program import Box, Program
 from optax_ext._src.search.milp.relaxation import Basis, relaxed
+from optax_ext._src.search.milp.shifting import origin_at, shifted
 from optax_ext._src.search.milp.simplex import Vertex
 from optax_ext._src.search.milp.tableau import Tableau
 from optax_ext._src.search.milp.tightening import priced_out, propagated
@@ -74,7 +75,9 @@ class Milp(NamedTuple):
 
     def accepted(self, memory: Memory, node: Node) -> tuple[Memory, Array, Array]:
         program = self.program
-        size = program.cost_size(memory.point) + program.least_cost
+        # A big M makes the units of its row's other columns big too.
+        unit = program._replace(cost=program.cost / jnp.maximum(program.units, 1)).least_cost
+        size = program.cost_size(memory.point) + unit
         slack = max(32 * program.eps, 1e-9) * size
         slack += jnp.minimum(4 * memory.margin, program.eps**0.5 / 4 * size)
         point = jnp.where(memory.point == 0, 0, program.units * memory.point)  # Not -0.
@@ -94,11 +97,17 @@ def _visited(
 ) -> tuple[Memory, Visit]:
     up = parent.split.up_first == (choice == 0)
     columns = propagated(program, parent.split.side(parent.box, up))
-    box = columns.joined(program.rows)
+    origin = origin_at(program, columns.lower, columns.lower == columns.upper)
+    local, offset = shifted(program, origin), jnp.sum(program.cost * origin)
+    box = Box(*(own - origin for own in columns)).joined(local.rows)
     # The next better value is a whole step down, and any bound above that rounds up.
     most = rounded_up(marks.cutoff, program.step) - program.step
     beyond = most + jnp.where(program.step > 0, _spacing(program, most), 0)
-    vertex, proof, _ = relaxed(program, memory.tableau, parent.basis, box, beyond)
+    error = program.rounding * program.cost_size(origin)
+    vertex, proof, _ = relaxed(
+        local, memory.tableau, parent.basis, box, beyond - offset + 2 * error
+    )
+    proof = proof._replace(bound=proof.bound + (offset - error), margin=proof.margin + error)
     point, found, unsure = _offered(program, columns, vertex, proof.bound < beyond)
     value = jnp.where(found, jnp.sum(program.cost * point), jnp.inf)
     unsure |= found & (program.step > 0) & (program.cost_size(point) >= most_whole(value.dtype))
@@ -108,14 +117,14 @@ def _visited(
     bound = jnp.where((columns.lower == columns.upper).all(), value, bound)
     # It branches even on a column that is then priced out, so that a child checks what is left.
     branches = (program.integer & (columns.lower < columns.upper)).any()
-    gain = jnp.where(proof.bound < jnp.inf, vertex.value - parent.value, jnp.inf)
+    gain = jnp.where(proof.bound < jnp.inf, vertex.value + offset - parent.value, jnp.inf)
     pseudocosts = memory.pseudocosts.after(parent.split, up, gain)
     split = pseudocosts.best(program, box, vertex)
     node = Node(
         priced_out(program, columns, proof, marks.best - program.step),
         Basis.of(vertex, box),
         split,
-        vertex.value,
+        vertex.value + offset,
     )
     memory = Memory(memory.stage, vertex.tableau, pseudocosts, point, proof.margin, memory.active)
     return memory, Visit(
@@ -145,6 +154,7 @@ def _offered(
     program: Program, box: Box, vertex: Vertex, wanted: Array
 ) -> tuple[Array, Array, Array]:
     """The vertex, rounded; whether it is a solution; and whether the dtype cannot tell."""
+    # The clip also puts back the fixed integers that were shifted to 0.
     x = jnp.clip(jnp.nan_to_num(vertex.point[: len(program.cost)]), *box)
     point = jnp.where(program.integer, jnp.round(x), x)
     near = (wanted & (jnp.abs(point - x).max() < 0.01)) | (box.lower == box.upper).all()

@@ -38,7 +38,12 @@ class Program(NamedTuple):
     rows: Box
     integer: Array
     units: Array  # The user's x is `units * x`.
-    exact_below: Array  # For each row: the size up to which its total is computed without rounding.
+    mixed: Array  # Whether a column shares a row with a continuous one.
+    fractions: Array  # The magnitudes of the entries that the user did not give as whole numbers.
+    exact: Array  # Whether a row is whole numbers on integers alone.
+    most_whole: Array  # For each row: the size up to which such terms add up without rounding.
+    side_errors: Array  # The rounding in each row's side, if it was not given as a whole number.
+    doubts: Array  # How far rounding may have moved each side, once terms are taken into it.
     step: Array  # Every solution's value is a multiple of it, unless it is 0.
 
     @classmethod
@@ -46,7 +51,9 @@ class Program(NamedTuple):
         steps = grain(jnp.where(integer[None] | (matrix == 0), matrix, 0.5))
         columns, rows = _on_grid(columns, integer.astype(cost.dtype)), _on_grid(rows, steps)
         row_units, units = _units(matrix, rows, columns, integer)
-        matrix = matrix * units[None] / row_units[:, None]
+        mixed = ((matrix != 0) & ((matrix != 0) & ~integer[None]).any(1)[:, None]).any(0)
+        sides = jnp.where(whole(rows.upper), 0, jnp.abs(rows.upper))
+        whole_entries, matrix = whole(matrix), matrix * units[None] / row_units[:, None]
         return cls(
             cost * units,
             matrix,
@@ -56,7 +63,12 @@ class Program(NamedTuple):
             Box(*(bound / row_units for bound in rows)),
             integer,
             units,
-            jnp.where(steps > 0, most_whole(cost.dtype) / row_units, 0),
+            mixed,
+            jnp.where(whole_entries, 0, jnp.abs(matrix)),
+            steps > 0,
+            most_whole(cost.dtype) / row_units,
+            float(jnp.finfo(cost.dtype).eps) / 2 * sides / row_units,
+            jnp.zeros_like(sides),
             grain(jnp.where(integer | (cost == 0), cost, 0.5)),
         )
 

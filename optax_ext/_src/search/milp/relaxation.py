@@ -45,6 +45,7 @@ def relaxed(program: Program, tableau: Tableau, basis: Basis, box: Box, cutoff: 
     lifetime = sum(program.matrix.shape) + (2000 if dtype == jnp.float64 else 100)
     nearest = jnp.minimum(jnp.abs(box.lower), jnp.abs(box.upper))
     noise = program.tolerance * (jnp.where(nearest < jnp.inf, nearest, 0) + 1 / 16)
+    noise += jnp.pad(program.doubts, (size, 0))
 
     def attempt(run: Relaxed) -> Relaxed:
         vertex, count = run.vertex, run.attempt

@@ -36,7 +36,7 @@ def at_stage(program: Program, stage: Array) -> Program:
         columns=columns,
         rows=rows,
         integer=program.integer & ~directions,
-        exact_below=jnp.where(directions, 0, program.exact_below),
+        exact=program.exact & ~directions,
         step=jnp.where(optimum, program.step, 0),
     )
 
