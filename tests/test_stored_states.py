@@ -41,9 +41,26 @@ def of_learner(name):
     return learner.init(), lambda state, at: learner.learn(state, ROWS[at : at + 1])[0]
 
 
+def of_model(name):
+    """A model's state is taken up by the next call, which here visits one more node."""
+    x = np.array([[4, 7, 5], [6, 2, 5], [1, 3, 8], [2, 9, 1]], np.float32)
+    problem = {
+        "knapsack": {"values": x.ravel() + x.T.ravel(), "weights": x.ravel(), "capacity": 20},
+        "milp": {"c": -x[0], "A_ub": x[1:], "b_ub": [21, 22, 23], "integrality": [1, 1, 0]}
+        | {"stack_size": 8},
+        "best_subset": {"x": x, "y": [1, 5, 2, 4], "k": 2},
+    }[name]
+
+    def advance(state, at):
+        return getattr(ox.models, name)(**problem, nodes_per_step=1, max_steps=1, state=state).state
+
+    return None, advance
+
+
 RUNS = {"-".join([n, *options]): (of_transformation, Case.of(n, options)) for n, options in CASES}
 RUNS |= {f"linear_learner-{name}": (of_learner, name) for name in RULES}
 RUNS |= {name: (of_solver, name) for name in [*SOLVERS, "augmented_lagrangian-sgd"]}
+RUNS |= {name: (of_model, name) for name in ["knapsack", "milp", "best_subset"]}
 
 
 def halfway(name):
