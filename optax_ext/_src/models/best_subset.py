@@ -79,22 +79,25 @@ def best_subset(
             "first, with ox.models.lasso_path for one."
         )
     if intercept and not checks.is_traced(x, y):
-        _check_spreads(np.column_stack([x, y]), datasets.working_type(x, y))
+        _check_spreads(x, y)
     k = checks.scalar("k", checks.period("k", k, least=0))
     effort = Effort.checked(tol, max_steps, nodes_per_step, state)
     return _selected(x, y, k, weights, effort, bool(intercept), history_length(history, max_steps))
 
 
-def _check_spreads(table: np.ndarray, dtype: Any) -> None:
+def _check_spreads(x: Any, y: Any) -> None:
     """Timestamps, for one, can differ only in the digits that float32 drops."""
-    errors = np.abs(table - table.astype(dtype)).max(0)
-    for place in np.flatnonzero(errors > np.ptp(table, axis=0) / 100):
-        if np.ptp(table[:, place]):
-            name = "y" if place == len(errors) - 1 else f"Column {place} of x"
-            raise ValueError(
-                f"{name} varies too little beside its size for {jnp.dtype(dtype)} to hold. "
-                'Subtract its mean, or call jax.config.update("jax_enable_x64", True).'
-            )
+    dtype = datasets.working_type(x, y)
+    if max(x.dtype.itemsize, y.dtype.itemsize) <= dtype.itemsize:
+        return
+    table = np.column_stack([x, y])
+    errors, spreads = np.abs(table - table.astype(dtype)).max(0), np.ptp(table, axis=0)
+    for place in np.flatnonzero((spreads > 0) & (errors > spreads / 100))[:1]:
+        name = "y" if place == len(errors) - 1 else f"Column {place} of x"
+        raise ValueError(
+            f"{name} varies too little beside its size for {jnp.dtype(dtype)} to hold. "
+            'Subtract its mean, or call jax.config.update("jax_enable_x64", True).'
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))

@@ -117,14 +117,15 @@ def _visited(
     bound = jnp.where((columns.lower == columns.upper).all(), value, bound)
     # It branches even on a column that is then priced out, so that a child checks what is left.
     branches = (program.integer & (columns.lower < columns.upper)).any()
-    gain = jnp.where(proof.bound < jnp.inf, vertex.value + offset - parent.value, jnp.inf)
+    relaxed_value = vertex.value + offset
+    gain = jnp.where(proof.bound < jnp.inf, relaxed_value - parent.value, jnp.inf)
     pseudocosts = memory.pseudocosts.after(parent.split, up, gain)
     split = pseudocosts.best(program, box, vertex)
     node = Node(
         priced_out(program, columns, proof, marks.best - program.step),
         Basis.of(vertex, box),
         split,
-        vertex.value + offset,
+        relaxed_value,
     )
     memory = Memory(memory.stage, vertex.tableau, pseudocosts, point, proof.margin, memory.active)
     return memory, Visit(
