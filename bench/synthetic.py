@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import scipy.sparse
 from scipy.special import expit
 from sklearn.datasets import load_svmlight_file
@@ -23,6 +24,7 @@ class Clicks:
             cells = np.array([line.rstrip("\n").split("\t")[1:] for line in file])
         named = np.char.add(np.arange(cells.shape[1]).astype(str), np.char.add("=", cells))
         names, categories = np.unique(named, return_inverse=True)
+        self.texts = np.char.partition(names, "=")[:, 2]
         self.categories, self.random = categories.reshape(cells.shape), np.random.default_rng(seed)
         self.planted = self.random.normal(0, 0.25, len(names))
         self.bias = -1.5 - self.planted[self.categories].sum(axis=1).mean()
@@ -32,10 +34,21 @@ class Clicks:
 
     def draw(self, num_rows):
         """`(indices, y)`, of shapes `(num_rows, 39)` and `(num_rows,)`."""
+        drawn, y = self._categories(num_rows)
+        return self.slots[drawn], y
+
+    def table(self, num_rows):
+        """A Polars frame like the sample's: the label, then 39 columns of text or nulls."""
+        drawn, y = self._categories(num_rows)
+        texts = pl.Series(self.texts).replace("", None)
+        columns = {str(at): texts.gather(column) for at, column in enumerate(drawn.T)}
+        return pl.DataFrame({"label": y.astype(np.int8), **columns})
+
+    def _categories(self, num_rows):
         size, width = self.categories.shape
         drawn = self.categories[self.random.integers(size, size=(num_rows, width)), range(width)]
         chance = expit(self.planted[drawn].sum(axis=1) + self.bias)
-        return self.slots[drawn], (self.random.random(num_rows) < chance).astype(np.float32)
+        return drawn, (self.random.random(num_rows) < chance).astype(np.float32)
 
 
 def documents(num_rows, num_features, seed=0):

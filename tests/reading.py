@@ -7,7 +7,7 @@ from optax_ext._src.io import text
 
 
 def small_blocks(characters):
-    return mock.patch.object(text, "BLOCK_CHARACTERS", characters)
+    return mock.patch.object(text, "BLOCK_BYTES", characters)
 
 
 def entries(chunks):

@@ -149,7 +149,9 @@ SLOPES = {
 }
 
 
-def linear(name, settings, x, y, weights=None, loss="logistic", intercept=True, batch_size=1):
+def linear(
+    name, settings, x, y, weights=None, loss="logistic", intercept=True, batch_size=1, base=None
+):
     """`(margins, coef, intercept)` of a linear model trained from zeros on dense rows."""
     penalties = {"l1", "l2", "rho", "threshold"}
     unpenalised = {key: 0 if key in penalties else value for key, value in settings.items()}
@@ -159,7 +161,7 @@ def linear(name, settings, x, y, weights=None, loss="logistic", intercept=True, 
     weights = np.ones(len(y)) if weights is None else weights
     for start in range(0, len(y), batch_size):
         batch = slice(start, start + batch_size)
-        margins.append(x[batch] @ coef + bias)
+        margins.append(x[batch] @ coef + bias + (0 if base is None else base[batch]))
         slopes = SLOPES[loss](margins[-1], y[batch]) * weights[batch] / len(y[batch])
         coef, bias = for_coef.send(slopes @ x[batch]), for_bias.send(slopes.sum() * intercept)
     return np.concatenate(margins), coef, bias

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from reading import entries, small_blocks
 
 import optax_ext as ox
-from optax_ext._src.io import text
+from optax_ext._src.io import limits
 
 CLEAN = (
     'label,site,city,hour,seen\n1,a,Zürich,7,true\n0,"b,c",,-9,false\n1,"say ""hi""",Rio,260,true\n'
@@ -295,7 +295,7 @@ def test_a_bad_table_is_explained(content, options, message, read):
     [("a" * 500, "longer than the limit"), ('"' + "a\n" * 500 + '"', "quoted cell")],
 )
 def test_a_record_past_the_limit_is_refused(cell, message, read, monkeypatch):
-    monkeypatch.setattr(text, "LONGEST_RECORD", 100)
+    monkeypatch.setattr(limits, "LINE_CHARACTERS", 100)
     with small_blocks(10), pytest.raises(ValueError, match=f"line 2 .*{message}"):
         read(f"label,x\n1,{cell}\n")
 

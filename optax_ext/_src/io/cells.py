@@ -1,14 +1,13 @@
-"""A cell's text, number and hash, whichever program saved it.
+"""A cell's text and number, whichever program saved it.
 
-Users' models are indexed by these hashes, so what is hashed here may never change.
+The text is what gets hashed, so it may never change.
 """
 
 import decimal
-from collections.abc import Sequence
+import re
 
 import numpy as np
 import polars as pl
-import polars_hash
 
 from optax_ext._src.sparse.rows import RowError
 
@@ -26,22 +25,27 @@ _SUSPECT = rf"(?m)[^ -~\n]|^ | $|\.0+$|[eE][+-][0-9]+$|^(?:{'|'.join(_RESPELT)})
 _NO_NUMBER = ["", "nan", "na", "n/a", "#n/a", "null", "none", r"\n"]
 
 
-def _xxh3(text: pl.Expr, seed: int) -> pl.Expr:
-    return polars_hash.NonCryptographicHashingNameSpace(text).xxh3_64(seed=seed)
-
-
-def indices(texts: pl.DataFrame, names: Sequence[str], num_features: int) -> np.ndarray:
-    """Each cell's place in the table, or −1 for a null. Its column's name gives the seed."""
-    seeds = pl.DataFrame({"name": names}).select(_xxh3(pl.col("name"), 0)).to_series()
-    hashes = (_xxh3(pl.nth(at), seed) & (num_features - 1) for at, seed in enumerate(seeds))
-    return texts.select(index.cast(pl.Int32).fill_null(-1) for index in hashes).to_numpy()
+def are_clean(records: bytes, separator: str) -> bool:
+    """True only if no cell of this CSV text needs `categories`. It takes a tenth of the time."""
+    rare = set(b'"\0\t\v\f') - {ord(separator)}
+    if not records.isascii() or any(byte in records for byte in rare):
+        return False
+    edge = rf"[\x{ord(separator):02x}\n]"
+    # Each choice starts with a few fixed bytes, which lets the search skip along.
+    choices = [f" {edge}", f"{edge} ", rf"\.0+{edge}", f"[eE][+-][0-9]+{edge}", f"{edge}-0{edge}"]
+    choices += [re.escape(word) for word in _RESPELT if word.isalpha()]
+    return not pl.Series([records]).cast(pl.String).str.contains("|".join(choices)).item()
 
 
 def categories(frame: pl.DataFrame) -> pl.DataFrame:
     """The text to hash, or null for a cell that is no feature."""
     texts = frame.select(_text(pl.nth(at), dtype) for at, dtype in enumerate(frame.dtypes))
     # Cleaning costs 20 times the hash, so it is spent on the distinct cells of suspect columns.
-    suspect = texts.select(pl.all().str.join("\n").str.contains(_SUSPECT))
+    suspect = texts.select(
+        pl.nth(at).str.join("\n").str.contains(_SUSPECT)
+        for at, dtype in enumerate(frame.dtypes)
+        if not dtype.is_integer()
+    )
     return texts.with_columns(_cleaned(texts[flag.name]) for flag in suspect if flag.item())
 
 

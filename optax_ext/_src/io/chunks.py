@@ -1,11 +1,13 @@
 """Rows that remember where they came from, so that an error can name the line."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
+from optax_ext._src.io.terms import Term
 from optax_ext._src.sparse.rows import RowError, SparseRows, concatenate
 
 
@@ -19,21 +21,33 @@ class Places(NamedTuple):
     def of(cls, source: str, numbers: np.ndarray) -> "Places":
         return cls(np.broadcast_to(np.array(source, object), numbers.shape), numbers)
 
+    def cut(self, part: slice) -> "Places":
+        return Places(self.sources[part], self.numbers[part])
+
+    def shown(self, row: int) -> str:
+        return f"{self.sources[row]} {self.numbers[row]}"
+
     @contextlib.contextmanager
     def in_errors(self) -> Iterator[None]:
         try:
             yield
         except RowError as error:
-            place = f"{self.sources[error.row]} {self.numbers[error.row]}"
-            raise ValueError(f"{place} {error.fault}.") from None
+            raise ValueError(f"{self.shown(error.row)} {error.fault}.") from None
 
 
 class Chunk(NamedTuple):
     rows: SparseRows
     places: Places
+    # Only a chunk that is as it was read has these.
+    terms: Sequence[Term] = ()
+    tags: pl.Series | None = None
 
     def cut(self, part: slice) -> "Chunk":
-        return Chunk(self.rows[part], Places(*(array[part] for array in self.places)))
+        return Chunk(self.rows[part], self.places.cut(part))
+
+
+# A block's chunks, which are parsed only when they are asked for, on any thread.
+Unparsed = Iterator[Chunk]
 
 
 def in_whole_batches(chunks: Iterable[Chunk], batch_size: int) -> Iterator[Chunk]:
@@ -48,6 +62,17 @@ def in_whole_batches(chunks: Iterable[Chunk], batch_size: int) -> Iterator[Chunk
             waiting = [joined.cut(slice(end, None))] if end < size else []
     if waiting:
         yield _joined(waiting)
+
+
+def in_periods(chunks: Iterable[Chunk], period: int) -> Iterator[Chunk]:
+    """Cuts after every `period` rows as well."""
+    seen = 0
+    for chunk in chunks:
+        start, size = 0, len(chunk.rows)
+        for stop in (*range(period - seen % period, size, period), size):
+            yield chunk.cut(slice(start, stop))
+            start = stop
+        seen += size
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:

@@ -1,48 +1,54 @@
 """CSV and TSV files as hashed rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import cells, tables
-from optax_ext._src.io.chunks import Chunk, Places
-from optax_ext._src.io.features import Features, Layout
+from optax_ext._src.io import cells, limits
+from optax_ext._src.io.chunks import Places, Unparsed
+from optax_ext._src.io.features import Features
 from optax_ext._src.io.records import LITERAL_QUOTE, Records
+from optax_ext._src.io.schema import ColumnFinder
+from optax_ext._src.io.tables import Hasher
 from optax_ext._src.sparse.rows import RowError
 
 
-def chunks(
-    blocks: Iterable[Records],
-    source: str,
-    features: Features,
-    header: bool,
-    find_columns: Callable[[str, int, list[str] | None], Layout],
-) -> Iterator[Chunk]:
-    columns = None
-    for block in blocks:
+def blocks(
+    found: Iterable[Records], source: str, features: Features, header: bool, finder: ColumnFinder
+) -> Iterator[Unparsed]:
+    hasher = None
+    for block in found:
         blank = block.are_blank()
         skipped = np.zeros_like(blank)
-        if columns is None:
+        if hasher is None:
             if blank.all():
                 continue
-            at_start = np.arange(len(blank)) == blank.argmin()
-            first = block.only(at_start)
-            names = [name or "" for name in _parsed(first).row(0)] if header else None
+            first = block.only(np.arange(len(blank)) == blank.argmin())
+            width = int(first.widths[0])
+            limits.check_columns(width, source)
             # First, since a title or a wrong separator shows here, and would garble the header.
             _check_widths(block.only(~blank), first, source)
-            _refuse_data_as_header(names, features, source)
-            columns = find_columns(source, int(first.widths[0]), names)
+            names = [name or "" for name in _parsed(first)[0].row(0)] if header else None
+            if not finder.is_for_a_model:
+                _refuse_data_as_header(names, features, source)
+            hasher = Hasher(
+                finder.find(source, width, names), finder.purpose, features.num_features
+            )
             if header:
                 skipped[: blank.argmin() + 1] = True
         # Without labels a row of empty cells counts, or every later prediction would shift.
-        skipped |= blank & ((columns.label is not None) | (block.widths != first.widths[0]))
+        skipped |= blank & (("label" in hasher.layout.roles) | (block.widths != width))
         if not skipped.all():
             block = block.only(~skipped)
             _check_widths(block, first, source)
-            yield tables.hashed(
-                _parsed(block), columns, features, Places.of(f"{source}, line", block.lines)
-            )
+            yield _chunks(block, hasher, source)
+
+
+def _chunks(block: Records, hasher: Hasher, source: str) -> Unparsed:
+    frame, text = _parsed(block)
+    places = Places.of(f"{source}, line", block.lines)
+    yield from hasher.chunks(frame, places, cells.are_clean(text, block.separator))
 
 
 def _check_widths(block: Records, first: Records, source: str) -> None:
@@ -54,14 +60,20 @@ def _check_widths(block: Records, first: Records, source: str) -> None:
         )
 
 
-def _parsed(block: Records) -> pl.DataFrame:
-    # Our own header, since Polars takes data that starts with `x^` for zlib.
-    header = block.separator.join(f"c{at}" for at in range(block.widths[0])) + "\n"
-    data = header.encode() + block.data.tobytes()
-    frame = pl.read_csv(data, separator=block.separator, infer_schema=False)
-    if LITERAL_QUOTE in data:
-        return frame.select(pl.all().str.replace_all(LITERAL_QUOTE.decode(), '"'))
-    return frame
+def _parsed(block: Records) -> tuple[pl.DataFrame, bytes]:
+    """The cells as text, in columns named by their positions, and the text that they came from."""
+    # Our own header, also since Polars takes data that starts with `x^` for zlib.
+    header = block.separator.join(map(str, range(block.widths[0]))) + "\n"
+    text = b"".join([header.encode(), block.data])
+    frame = pl.read_csv(
+        text,
+        separator=block.separator,
+        infer_schema=False,
+        quote_char='"' if b'"' in text else None,
+    )
+    if LITERAL_QUOTE in text:
+        frame = frame.select(pl.all().str.replace_all(LITERAL_QUOTE.decode(), '"'))
+    return frame, text
 
 
 def _refuse_data_as_header(names: list[str] | None, features: Features, source: str) -> None:

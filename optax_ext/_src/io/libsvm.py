@@ -1,48 +1,46 @@
 """LIBSVM files as rows: `label index:value ...`, with `qid:` and `# comments` left out."""
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import cells
-from optax_ext._src.io.chunks import Chunk, Places
+from optax_ext._src.io import cells, limits, words
+from optax_ext._src.io.chunks import Chunk, Unparsed
+from optax_ext._src.io.schema import Purpose
+from optax_ext._src.io.terms import Term
 from optax_ext._src.sparse.rows import RowError, SparseRows
 
 
-def chunks(blocks: Iterable[tuple[int, bytes]], source: str, num_features: int) -> Iterator[Chunk]:
-    for first_line, block in blocks:
-        lines = pl.Series([block.decode()]).str.split("\n").explode()
-        lines = lines.str.replace("#.*", "").str.replace_all("\t", " ").str.strip_chars()
-        kept = (lines != "").arg_true()
-        if len(kept):
-            places = Places.of(f"{source}, line", first_line + kept.to_numpy().astype(np.int64))
-            with places.in_errors():
-                rows = _rows(lines.gather(kept).str.split(" "), num_features)
-            yield Chunk(rows._hashed_into(num_features), places)
+def chunks(
+    block: bytes, source: str, first_line: int, purpose: Purpose, num_features: int
+) -> Unparsed:
+    text = pl.Series([block.replace(b"\t", b" ")]).cast(pl.String)
+    text = text.str.replace_all("#.*", "") if b"#" in block else text
+    lines, places = words.lines_of(text, source, first_line)
+    if not len(lines):
+        return
+    with places.in_errors():
+        labels, lines = _labels_and_rest(lines.str.strip_chars_end(), purpose)
+        y = None if purpose is Purpose.PREDICT else cells.required_numbers(labels, "label")
+        entries, offsets = words.split(lines)
+        if b"qid:" in block:
+            entries, offsets = words.without(entries, offsets, entries.str.starts_with("qid:"))
+        limits.check_row_features(np.diff(offsets))
+        term = _term(entries, offsets)
+        rows = SparseRows._from_ragged(term.indices(num_features), term.values, offsets, y, None)
+    yield Chunk(rows._hashed_into(num_features), places, [term])
 
 
-def _rows(words: pl.Series, num_features: int) -> SparseRows:
-    y = cells.required_numbers(words.list.first(), "label")
-    word, index = pl.col("word"), pl.col("index")
-    entries = (
-        pl.DataFrame({"word": words.list.slice(1)})
-        .with_row_index("row")
-        .explode("word")
-        .filter(word != "", ~word.str.starts_with("qid:"))
-        .with_columns(
-            word.str.splitn(":", 2).struct.rename_fields(["index", "value"]).struct.unnest()
-        )
-        .with_columns(
-            # 2³⁰ divides 10³⁰, so the last 30 digits fold an index of any size.
-            (index.str.tail(30).cast(pl.Int128, strict=False) % num_features).cast(pl.Int32),
-            pl.col("value").cast(pl.Float64, strict=False),
-            is_digits=index.str.contains("^[0-9]+$"),
-        )
-    )
-    malformed = entries.filter(~pl.col("is_digits") | pl.col("value").is_null())
-    for row, given in malformed.select("row", "word").iter_rows():
-        raise RowError(row, f"has {given[:60]!r}, which is not index:value with an index from 0")
-    offsets = entries["row"].to_numpy().searchsorted(np.arange(len(words) + 1))
-    indices, values = entries["index"].to_numpy(), entries["value"].to_numpy()
-    return SparseRows._from_ragged(indices, values, offsets, y, None)
+def _labels_and_rest(lines: pl.Series, purpose: Purpose) -> tuple[pl.Series, pl.Series]:
+    labels, rest = lines.str.splitn(" ", 2).struct.unnest()
+    if purpose is Purpose.PREDICT:  # A line may then start with a feature.
+        rest = lines.zip_with(labels.str.contains(":", literal=True), rest)
+    return labels, rest.fill_null("")
+
+
+def _term(entries: pl.Series, offsets: np.ndarray) -> Term:
+    names, texts = words.names_and_values(entries)
+    numbers, values = words.folded(names), texts.cast(pl.Float64, strict=False)
+    for at in (numbers.is_null() | values.is_null()).arg_true()[:1]:
+        fault = f"has {entries[at][:60]!r}, which is not index:value with an index from 0"
+        raise RowError(words.row_of(offsets, at), fault)
+    return Term(numbers.to_numpy(), values.to_numpy(), names.gather)

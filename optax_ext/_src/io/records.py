@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_ext._src.io import text
+from optax_ext._src.io import limits
 
 _NEWLINE, _QUOTE, _TAB = b'\n"\t'
 # Stands for a quote that is part of a cell's text, as in `5" disk`. No text file holds it.
@@ -47,12 +47,12 @@ def split(
             separator = _likeliest(separators, block[: 2**20])
         records, rest, line = _whole_records(rest + block, line, separator or separators[0], source)
         yield records
-        if len(rest) > text.LONGEST_RECORD:
+        if len(rest) > limits.LINE_CHARACTERS:
             break
     if rest:
         raise ValueError(
             f"{source}, line {line} opens a quoted cell that is not closed at the end of a cell, "
-            f"within {text.LONGEST_RECORD:,} bytes. {_IF_QUOTES_ARE_TEXT}"
+            f"within {limits.LINE_CHARACTERS:,} bytes. {_IF_QUOTES_ARE_TEXT}"
         )
 
 
@@ -79,14 +79,14 @@ def _whole_records(
         block, unsettled = _with_regular_quotes(block, separator)
     data = np.frombuffer(block, np.uint8)
     ends = newlines = np.flatnonzero(data == _NEWLINE)
-    cell_ends = separators = np.flatnonzero(data == separator)
+    cell_ends = separators = data == separator
     if b'"' in block:
-        quotes = np.flatnonzero(data == _QUOTE)
-        ends, cell_ends = (at[quotes.searchsorted(at) % 2 == 0] for at in (newlines, separators))
+        outside = ~np.logical_xor.accumulate(data == _QUOTE)
+        ends, cell_ends = newlines[outside[newlines]], separators & outside
     bounds = np.concatenate([[0], ends + 1])
-    lines, widths = newlines.searchsorted(bounds), np.diff(cell_ends.searchsorted(bounds)) + 1
+    lines, widths = newlines.searchsorted(bounds), np.diff(_count_before(cell_ends, bounds)) + 1
     if separator == _TAB and len(ends) < len(newlines):
-        line_widths = np.diff(separators.searchsorted(newlines), prepend=0) + 1
+        line_widths = np.diff(_count_before(separators, newlines), prepend=0) + 1
         # Much TSV is written without quoting, so two stray quotes could swallow the rows between.
         as_wide = (line_widths[lines[:-1]] == widths) & (line_widths[lines[1:] - 1] == widths)
         for record in np.flatnonzero(as_wide & (np.diff(lines) > 1) & (widths > 1)):
@@ -98,6 +98,15 @@ def _whole_records(
     lines += first_line
     records = Records(data[: bounds[-1]], chr(separator), np.diff(bounds), widths, lines[:-1])
     return records, block[bounds[-1] :] + unsettled, lines[-1]
+
+
+def _count_before(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`marks[:position].sum()` for each position, 64 marks at a time."""
+    packed = np.packbits(marks, bitorder="little")
+    words = np.pad(packed, (0, 8 - len(packed) % 8)).view("<u8")
+    word, bit = np.divmod(positions.astype(np.uint64), 64)
+    through = np.bitwise_count(words).cumsum(dtype=np.int64)[word]
+    return through - np.bitwise_count(words[word] >> bit)
 
 
 def _quotes_are_regular(data: np.ndarray, separator: int) -> bool:

@@ -1,45 +1,71 @@
 """The mean loss and the AUC of a stream, in memory that does not grow with it."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from optax_ext._src.sparse.losses import Loss
+from optax_ext._src.sparse.learner import LinearLearner
 
 # Margins that share a sign, an exponent and 11 bits count as tied. They differ by under 0.05%.
 _BIN_BITS = 20
 
 
+class Evaluation(NamedTuple):
+    """How well a model predicted some rows. With `num_models`, `loss` and `auc` are arrays.
+
+    Attributes:
+        rows: How many there were.
+        loss: The mean, weighted by the row weights. None if they are all 0.
+        auc: The area under the ROC curve, weighted likewise. None unless the loss is logistic or
+            hinge and both classes occur.
+    """
+
+    rows: int
+    loss: Any
+    auc: Any
+
+
 def _bins(margins: np.ndarray) -> np.ndarray:
     """Bins in the order of the margins."""
-    bits = (margins.astype(np.float32) + np.float32(0)).view(np.uint32)  # −0 becomes 0.
-    return np.where(bits >> 31, ~bits, bits | 1 << 31) >> (32 - _BIN_BITS)
+    bits = (margins.astype(np.float32) + np.float32(0)).view(np.int32)  # −0 becomes 0.
+    return (bits ^ (bits >> 31 | -(2**31))).view(np.uint32) >> (32 - _BIN_BITS)
 
 
 class Scores:
-    """Both are weighted by the row weights, and have one value for each model."""
-
-    def __init__(self, loss: Loss, num_models: int) -> None:
-        self._loss, self._total_loss, self._total_weight = loss, np.zeros(num_models), 0.0
-        self._histograms = np.zeros((num_models if loss.binary else 0, 2, 2**_BIN_BITS))
+    def __init__(self, learner: LinearLearner, with_auc: bool = True) -> None:
+        self._loss, self._is_sweep = learner._loss, learner.num_models is not None
+        models = learner.num_models or 1
+        self._rows, self._total_loss, self._total_weight = 0, np.zeros(models), 0.0
+        ranked = models if with_auc and self._loss.binary else 0
+        self._histograms = np.zeros((ranked, 2, 2**_BIN_BITS))
 
     def add(self, margins: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> None:
-        """`margins` has shape `(rows, num_models)`."""
-        weights = np.ones(len(y)) if weights is None else weights
+        """`margins` has shape `(rows, num_models)`. A NaN spoils its model's scores."""
+        weights = np.ones(len(y)) if weights is None else weights.astype(float)
+        self._rows += len(y)
         self._total_weight += float(weights.sum())
-        self._total_loss += weights @ self._loss.value(margins.astype(float), y[:, None])
+        with np.errstate(over="ignore", invalid="ignore"):
+            losses = self._loss.value(margins.astype(float), y[:, None])
+            # Not `@`, after which BLAS threads would spin on the cores that read and learn.
+            self._total_loss += np.einsum("r,rm->m", weights, losses)
         for model, histogram in enumerate(self._histograms):
             cells = _bins(margins[:, model]) + (y > 0) * 2**_BIN_BITS
             np.add.at(histogram.reshape(-1), cells, weights)
 
-    def loss(self) -> np.ndarray | None:
+    def losses(self) -> np.ndarray | None:
         return self._total_loss / self._total_weight if self._total_weight else None
 
-    def auc(self) -> np.ndarray | None:
-        """None unless the loss is binary and both classes were seen."""
+    def _aucs(self) -> np.ndarray | None:
         if not len(self._histograms) or not self._histograms[0].any(axis=1).all():
             return None
-        return np.array(
-            [
-                positive @ (negative.cumsum() - negative / 2) / (positive.sum() * negative.sum())
-                for negative, positive in self._histograms
-            ]
+        areas = [
+            (positive * (negative.cumsum() - negative / 2)).sum() / positive.sum() / negative.sum()
+            for negative, positive in self._histograms
+        ]
+        return np.where(np.isnan(self._total_loss), np.nan, areas)
+
+    def evaluation(self) -> Evaluation:
+        scores = (self.losses(), self._aucs())
+        return Evaluation(
+            self._rows, *(s if s is None or self._is_sweep else s.item() for s in scores)
         )

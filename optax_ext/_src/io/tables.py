@@ -1,73 +1,104 @@
-"""Frames as hashed rows."""
+"""A table's cells as hashed rows."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import cells
-from optax_ext._src.io.chunks import Chunk, Places
-from optax_ext._src.io.features import Features, Layout
-from optax_ext._src.sparse.rows import RowError, SparseRows
+from optax_ext._src.io import buckets, cells, terms
+from optax_ext._src.io.chunks import Chunk, Places, Unparsed
+from optax_ext._src.io.layout import Layout
+from optax_ext._src.io.schema import Purpose
+from optax_ext._src.io.terms import Term
+from optax_ext._src.sparse.rows import RowError, SparseRows, refuse
 
-_FRAME_CELLS = 2**20  # Hashed at a time.
-# Types with no one text that every program would give them.
-_WITHOUT_TEXT = (pl.Object, pl.Binary, pl.Duration, pl.Datetime, pl.Time)
-
-
-def chunks(frame: pl.DataFrame, columns: Layout, features: Features) -> Iterator[Chunk]:
-    used = {*columns.categories, *columns.numeric, columns.label, columns.weight}
-    for at, (name, dtype) in enumerate(frame.schema.items()):
-        if at in used and (dtype.is_nested() or dtype in _WITHOUT_TEXT):
-            raise TypeError(f"Column {name!r} has dtype {dtype}: make it text, or ignore it.")
-    size = max(_FRAME_CELLS // max(frame.width, 1), 1)
-    for start in range(0, frame.height, size):
-        part = frame.slice(start, size)
-        places = Places.of("The frame's row", start + np.arange(part.height))
-        yield hashed(part, columns, features, places)
+_MOST_FEATURES = 2**22  # Hashed at a time.
 
 
-def hashed(frame: pl.DataFrame, columns: Layout, features: Features, places: Places) -> Chunk:
-    def required(at: int | None, what: str) -> np.ndarray | None:
-        return None if at is None else cells.required_numbers(frame.to_series(at), what)
+class Hasher:
+    """Turns frames of one layout into chunks. Any thread may use it."""
 
-    with places.in_errors():
-        y, weights = required(columns.label, "label"), required(columns.weight, "weight")
-        _refuse_unnamed(frame, columns)
-        indices, values = _entries(frame, columns, features.num_features)
-        rows = SparseRows.from_indices(indices, y, values=values, weights=weights)
-    return Chunk(rows._hashed_into(features.num_features), places)
+    def __init__(self, layout: Layout, purpose: Purpose, num_features: int) -> None:
+        self.layout, self._purpose, self._num_features = layout, purpose, num_features
+        self._crosses = layout.crossed()
+        self._alone = [at for role in ("category", "numeric", "bucket") for at in layout.all(role)]
+        needed = dict.fromkeys([*self._alone, *(at for cross in self._crosses for at in cross)])
+        self._numbers = [at for at in needed if layout.roles[at] in ("numeric", "bucket")]
+        self._categories = [at for at in needed if layout.roles[at] in ("category", "ignore")]
+        self._seeds = terms.hashes_of(pl.Series(layout.names, dtype=pl.String)).tolist()
+        # No text is known to hash to 0, which leaves that for a cell that is no feature.
+        self._hashes = [
+            terms.xxh3(pl.col(str(at)), self._seeds[at]).fill_null(0) for at in self._categories
+        ]
+        self._numeric_hashes = {
+            at: terms.hashes_of(pl.Series([""]), self._seeds[at]) for at in layout.all("numeric")
+        }
 
+    def chunks(self, frame: pl.DataFrame, places: Places, is_clean: bool = False) -> Unparsed:
+        """Each column of `frame` is named by its position in the layout, and may be left out."""
+        size = max(_MOST_FEATURES // max(len(self._alone) + len(self._crosses), 1), 1)
+        for start in range(0, len(places.numbers), size):
+            own = places.cut(slice(start, start + size))
+            with own.in_errors():
+                chunk = self._chunk(frame.slice(start, size), own, is_clean)
+            yield chunk
 
-def _entries(
-    frame: pl.DataFrame, columns: Layout, num_features: int
-) -> tuple[np.ndarray, np.ndarray | None]:
-    def hashes(texts: pl.DataFrame, positions: list[int]) -> np.ndarray:
-        return cells.indices(texts, [columns.names[at] for at in positions], num_features)
+    def _chunk(self, frame: pl.DataFrame, places: Places, is_clean: bool) -> Chunk:
+        y, weights = (self._required(frame, role) for role in ("label", "weight"))
+        self._refuse_unnamed(frame)
+        of_column = dict(self._category_terms(frame, is_clean))
+        of_column |= {at: self._number_term(frame[str(at)], at) for at in self._numbers}
+        found = [of_column[at] for at in self._alone]
+        found += [terms.crossed([of_column[at] for at in cross]) for cross in self._crosses]
 
-    width = len(columns.categories)
-    indices = np.empty((frame.height, width + len(columns.numeric)), np.int32)
-    if width:
-        # Renamed, since Polars reads a name such as `*` as a pattern.
-        categories = pl.DataFrame({str(at): frame.to_series(at) for at in columns.categories})
-        indices[:, :width] = hashes(cells.categories(categories), columns.categories)
-    if not columns.numeric:
-        return indices, None
-    indices[:, width:] = hashes(
-        pl.DataFrame({str(at): [""] for at in columns.numeric}), columns.numeric
-    )
-    values = np.ones(indices.shape)
-    for place, at in enumerate(columns.numeric, width):
-        shown = repr(columns.names[at]) if columns.has_header else at
-        values[:, place] = cells.numbers(frame.to_series(at), f"column {shown}")
-    indices[np.isnan(values)] = -1
-    return indices, values
+        indices = np.empty((len(found), len(places.numbers)), np.int32)
+        values = np.ones(indices.shape) if self._numeric_hashes else None
+        for at, term in enumerate(found):
+            indices[at] = term.indices(self._num_features)
+            if values is not None and term.values is not None:
+                values[at] = term.values
+        values = None if values is None else values.T
+        rows = SparseRows.from_indices(indices.T.copy(), y, values=values, weights=weights)
+        return Chunk(rows._hashed_into(self._num_features), places, found)
 
+    def _required(self, frame: pl.DataFrame, role: str) -> np.ndarray | None:
+        at = self.layout.one(role)
+        if at is None or self._purpose is Purpose.PREDICT:
+            return None
+        return cells.required_numbers(frame[str(at)], role)
 
-def _refuse_unnamed(frame: pl.DataFrame, columns: Layout) -> None:
-    """An empty one comes from a trailing separator. One with data is mostly a saved row index."""
-    for at in columns.categories + columns.numeric:
-        if not columns.names[at]:
-            for row in (frame.to_series(at).cast(pl.String).str.strip_chars() != "").arg_true():
-                remedy = 'name it, or pass --ignore "" (ignore="")'
-                raise RowError(row, f"has data in column {at}, which has no header: {remedy}")
+    def _category_terms(self, frame: pl.DataFrame, is_clean: bool) -> Iterator[tuple[int, Term]]:
+        if not self._categories:
+            return
+        texts = frame if is_clean else cells.categories(frame[list(map(str, self._categories))])
+
+        def term(at: int, hashes: np.ndarray) -> Term:
+            def names(rows: np.ndarray) -> pl.Series:
+                return f"{self._name(at)}=" + texts[str(at)].gather(rows)
+
+            return Term(hashes, None, names, hashes != 0)
+
+        for at, hashes in zip(self._categories, texts.select(self._hashes), strict=True):
+            yield at, term(at, hashes.to_numpy())
+
+    def _number_term(self, column: pl.Series, at: int) -> Term:
+        what, name = f"column {self.layout.shown(at)!r}", self._name(at)
+        numbers = cells.numbers(column, what)
+        if at not in self._numeric_hashes:
+            refuse(np.isinf(numbers), numbers, "has the value {}, which no bucket holds")
+            return buckets.bucketed(numbers, name, self._seeds[at])
+        hashes = np.broadcast_to(self._numeric_hashes[at], numbers.shape)
+        return Term(
+            hashes, numbers, lambda rows: pl.repeat(name, len(rows), eager=True), ~np.isnan(numbers)
+        )
+
+    def _name(self, at: int) -> str:
+        return self.layout.names[at] if self.layout.has_header else f"column {at}"
+
+    def _refuse_unnamed(self, frame: pl.DataFrame) -> None:
+        """An empty one comes from a trailing separator. One with data is mostly a row index."""
+        for at in self._alone:
+            if not self.layout.names[at]:
+                for row in (frame[str(at)].cast(pl.String).str.strip_chars() != "").arg_true():
+                    remedy = 'name it, or pass --ignore "" (ignore="")'
+                    raise RowError(row, f"has data in column {at}, which has no header: {remedy}")

@@ -1,18 +1,29 @@
 """Text files as blocks of whole lines."""
 
+import codecs
+import contextlib
 import gzip
-import io
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-BLOCK_CHARACTERS = 2**22
-LONGEST_RECORD = 2**24
+import numpy as np
+
+from optax_ext._src.io import limits
+
+BLOCK_BYTES = 2**22
+STANDARD_INPUT = Path("-")
+_NOT_TEXT = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"
 
 
 def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
+
+
+def name_of(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
 
 
 def blocks(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, bytes]]:
@@ -20,38 +31,65 @@ def blocks(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, by
 
     `on_bytes` hears how much more of the file has been read.
     """
-    with path.open("rb") as raw:
-        binary: Any = gzip.GzipFile(fileobj=raw) if is_gzipped(path) else raw
-        # Escaping a bad byte puts off the error until its line is known.
-        file = io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape")
-        line, position = 1, 0
-        while block := _next_block(file, path, line):
+    name, line, rest = name_of(path), 1, b""
+    for piece in _pieces(path, on_bytes):
+        block, rest = _whole_lines(rest + piece)
+        block = block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
+        _check_length(block, name, line)
+        if block:
+            _check_text(block, name, line)
             yield line, block
-            line += block.count(b"\n")
-            if raw.seekable():
-                on_bytes(raw.tell() - position)
-                position = raw.tell()
+            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        _check_length(rest, name, line)
 
 
-def _next_block(file: IO[str], path: Path, first_line: int) -> bytes:
+def _pieces(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
+    """The bytes, mostly cut at a line's end, which spares a copy. They end in a newline."""
+    opened: Any = (
+        contextlib.nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb")
+    )
+    with opened as raw:
+        file: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if is_gzipped(path) else raw
+        position, last = 0, b"\n"
+        try:
+            while piece := file.read(BLOCK_BYTES):
+                piece += file.readline(2**16)
+                last, end = piece[-1:], raw.tell() if raw.seekable() else position + len(piece)
+                on_bytes(end - position)
+                position = end
+                yield piece
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path} is cut short, damaged or not gzip: {error}.") from None
+    if last != b"\n":
+        yield b"\n"
+
+
+def _whole_lines(data: bytes) -> tuple[bytes, bytes]:
+    # A last carriage return waits, as it may be the first half of a Windows line end.
+    end = data.rfind(b"\n") + 1
+    end = max(end, data.rfind(b"\r", end, -1) + 1)
+    lines = data[:end]
+    if b"\r" in lines:
+        lines = lines.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return lines, data[end:]
+
+
+def _check_length(data: bytes, name: str, first_line: int) -> None:
+    most = limits.LINE_CHARACTERS
+    for at, line in enumerate(data.split(b"\n") if len(data) > most else ()):
+        if len(line) > most and len(line.decode(errors="replace")) > most:
+            raise ValueError(
+                f"{name}, line {first_line + at} is longer than the limit of {most:,} characters."
+            )
+
+
+def _check_text(block: bytes, name: str, first_line: int) -> None:
+    position = block.find(b"\0")
     try:
-        text = file.read(BLOCK_CHARACTERS)
-        text += file.readline(LONGEST_RECORD + 1)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is cut short, damaged or not gzip: {error}.") from None
-
-    def refused(position: int, fault: str) -> ValueError:
-        line = first_line + text.count("\n", 0, position)
-        return ValueError(f"{path}, line {line} {fault}.")
-
-    not_text = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"
-    try:
-        block = text.encode()
-    except UnicodeEncodeError as error:
-        raise refused(error.start, not_text) from None
-    if "\0" in text:
-        raise refused(text.index("\0"), not_text)
-    last_line = text.rfind("\n", 0, -1) + 1
-    if len(text) - last_line > LONGEST_RECORD:
-        raise refused(last_line, f"is longer than the limit of {LONGEST_RECORD:,} characters")
-    return block if not block or block.endswith(b"\n") else block + b"\n"
+        if not block.isascii():
+            block.decode()
+    except UnicodeDecodeError as error:
+        position = error.start
+    if position >= 0:
+        line = first_line + block.count(b"\n", 0, position)
+        raise ValueError(f"{name}, line {line} {_NOT_TEXT}.")

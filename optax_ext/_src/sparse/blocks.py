@@ -53,6 +53,7 @@ class Block(NamedTuple):
     offsets: Any  # One more than the rows. Padding rows are empty.
     y: Any
     weights: Any
+    base_margins: Any
     size: Any  # How many rows are not padding.
 
 
@@ -132,6 +133,7 @@ def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: A
         padded(rows._offsets, num_rows + 1, np.int32, len(rows._indices)),
         padded(rows.y, num_rows, dtype, 1),
         padded(rows.weights, num_rows, dtype, 1),
+        padded(rows.base_margins, num_rows, dtype, 0),
         np.int32(len(rows)),
     )
 
@@ -148,6 +150,7 @@ def window(span: Block, first: Array, plan: Plan) -> Block:
         jnp.minimum(ends, ends[size]) - start,
         lax.dynamic_slice_in_dim(span.y, first, plan.rows),
         lax.dynamic_slice_in_dim(span.weights, first, plan.rows),
+        lax.dynamic_slice_in_dim(span.base_margins, first, plan.rows),
         size,
     )
 

@@ -63,12 +63,19 @@ class LinearLearner:
                 whole, bit for bit.
             donate: Reuses the table instead of copying it. `state` is unusable afterwards.
         """
+        state, margins = self._start_learning(state, rows, donate)
+        return state, margins()
+
+    def _start_learning(
+        self, state: LearnerState, rows: SparseRows, donate: bool
+    ) -> tuple[LearnerState, Callable[[], Array]]:
+        """`learn`, which runs in the background until the margins are asked for."""
         self._check_state(state)
         rows = self._checked_rows(rows)
         if rows.y is None:
             raise ValueError("learn needs labels: pass y when you build the SparseRows.")
         if not checks.is_traced(rows):
-            screening.check_labels(rows, self._loss, self.dtype)
+            screening.Labels(self._loss, self.dtype).check(rows)
         planner = self._planner(self.batch_size)
         if not donate and not checks.is_traced(state, rows, self._rule):
             state = _copied(state)  # Under `jit` this is a tracer, even of a concrete state.
@@ -77,15 +84,15 @@ class LinearLearner:
             plan = planner.plan(int(planner.level(np.array(longest_step))))
             span = blocks.whole(rows, plan, self.dtype)
             state, found = loop.learn_span_traced(self._loss, plan, self._rule, state, span)
-            return state, found[: len(rows)]
+            return state, lambda: found[: len(rows)]
         margins = []
         for plan, span in blocks.spans(rows, planner, self.dtype):
             state, found = loop.learn_span(self._loss, plan, self._rule, state, span)
             margins.append((found, span.size))
-        return state, self._joined(margins)
+        return state, lambda: self._joined(margins)
 
     def predict(self, state: LearnerState, rows: SparseRows) -> Array:
-        """The margins `x·coef + intercept`. Inside a trace, a bad row's margin is NaN."""
+        """The margins `x·coef + intercept + base_margin`. Inside a trace, a bad row's is NaN."""
         self._check_state(state)
         rows = self._checked_rows(rows)
         rows, planner = dataclasses.replace(rows, y=None, weights=None), self._planner(1)

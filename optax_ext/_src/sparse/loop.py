@@ -113,7 +113,8 @@ def _margins(rule: Rule, state: LearnerState, block: Block) -> Array:
         num_segments=len(block.y),
         indices_are_sorted=True,
     )
-    return margins + read_intercept(rule, state.intercept, state.clock)
+    base_margins = block.base_margins.reshape(-1, *values.shape[1:])
+    return margins + read_intercept(rule, state.intercept, state.clock) + base_margins
 
 
 @compiled(static_argnums=0)

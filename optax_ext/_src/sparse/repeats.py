@@ -10,14 +10,29 @@ def rows_of_entries(offsets: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, joined."""
+    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+
+
 def repeats_in_table(indices: np.ndarray) -> np.ndarray:
     """Which rows of a `(rows, k)` array repeat an index that is not negative."""
-    ordered = np.sort(indices, axis=1)
-    return ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(axis=1)
+    ordered = np.sort(indices, axis=1).ravel()
+    repeats, width = np.zeros(len(indices), bool), indices.shape[1]
+    # Flat, since NumPy is slow along a short last axis.
+    later = np.flatnonzero((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)) + 1
+    repeats[later[later % width > 0] // width] = True
+    return repeats
 
 
 def repeats_in_ragged(indices: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Which rows repeat an index."""
+    lengths = np.diff(offsets)
+    longest = lengths.max(initial=0)
+    if len(lengths) * longest <= 2 * len(indices):  # Many short sorts beat one long one.
+        table = np.full((len(lengths), longest), -1, indices.dtype)
+        table[np.arange(longest) < lengths[:, None]] = indices
+        return repeats_in_table(table)
     keys = rows_of_entries(offsets) << 32 | indices
     repeats = np.zeros(len(offsets) - 1, bool)
     if np.any(keys[1:] <= keys[:-1]):
@@ -32,18 +47,19 @@ def merge(
     """Adds each repeat to its first occurrence, so no row's order depends on its neighbours."""
     if not repeats.any():
         return indices, values, offsets
-    lengths = np.diff(offsets)
-    entries = np.flatnonzero(np.repeat(repeats, lengths))
-    rows = np.repeat(np.flatnonzero(repeats), lengths[repeats])
+    lengths = np.diff(offsets)[repeats]
+    entries = ranges(offsets[:-1][repeats], lengths)
+    rows = np.repeat(np.flatnonzero(repeats), lengths)
     _, first, group = np.unique(
         rows << 32 | indices[entries], return_index=True, return_inverse=True
     )
-    values = np.ones(len(indices), np.float32) if values is None else values.copy()
+    totals = np.bincount(group, None if values is None else values[entries])
+    dropped, firsts = np.delete(entries, first), entries[first]
+    indices = np.delete(indices, dropped)
+    values = np.ones(len(indices), np.float32) if values is None else np.delete(values, dropped)
     with np.errstate(over="ignore"):  # The caller's check names the row.
-        values[entries[first]] = np.bincount(group, values[entries])
-    dropped = np.delete(entries, first)
-    offsets = offsets - np.searchsorted(dropped, offsets)
-    return np.delete(indices, dropped), np.delete(values, dropped), offsets
+        values[firsts - np.searchsorted(dropped, firsts)] = totals
+    return indices, values, offsets - np.searchsorted(dropped, offsets)
 
 
 @jax.vmap

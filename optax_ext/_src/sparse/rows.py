@@ -46,6 +46,7 @@ class SparseRows:
     Attributes:
         y: The labels, or None.
         weights: The row weights, or None.
+        base_margins: What is added to each row's margin, or None.
     """
 
     # Compressed sparse rows: row r owns the entries from _offsets[r] up to _offsets[r + 1].
@@ -58,10 +59,17 @@ class SparseRows:
     _longest: int = dataclasses.field(metadata={"static": True})
     # The size of the table that the features were hashed into, if they were.
     _table_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    base_margins: Any = None
 
     @classmethod
     def from_indices(
-        cls, indices: Any, y: Any = None, *, values: Any = None, weights: Any = None
+        cls,
+        indices: Any,
+        y: Any = None,
+        *,
+        values: Any = None,
+        weights: Any = None,
+        base_margins: Any = None,
     ) -> Self:
         """Rows from a `(rows, k)` array of feature indices. It works inside `jit` too.
 
@@ -70,6 +78,8 @@ class SparseRows:
             y: One label for each row. Leave it out for rows to predict on.
             values: Shaped like `indices`. The default is 1.
             weights: One weight, at least 0, for each row's gradient.
+            base_margins: One number for each row, added to its margin and not learnt: another
+                model's margin, or the logarithm of a Poisson exposure.
         """
         # Concrete indices stay in NumPy for now, since JAX would wrap them to 32 bits.
         xp: Any = jnp if is_traced(indices) else np
@@ -92,16 +102,20 @@ class SparseRows:
             )
             offsets = np.arange(num_rows + 1, dtype=np.int32) * width
             labelled = _labels_and_weights(y, weights, num_rows)
-            return cls(indices.ravel(), values.ravel(), offsets, *labelled, _rounded_up(width))
+            rows = cls(indices.ravel(), values.ravel(), offsets, *labelled, _rounded_up(width))
+            return rows._based_on(base_margins)
 
         present = indices >= 0
         offsets = np.concatenate([[0], np.cumsum(np.count_nonzero(present, axis=1))])
         values = None if values is None else values[present]
         repeating = repeats.repeats_in_table(indices)
-        return cls._from_ragged(indices[present], values, offsets, y, weights, repeating)
+        rows = cls._from_ragged(indices[present], values, offsets, y, weights, repeating)
+        return rows._based_on(base_margins)
 
     @classmethod
-    def from_scipy(cls, x: Any, y: Any = None, *, weights: Any = None) -> Self:
+    def from_scipy(
+        cls, x: Any, y: Any = None, *, weights: Any = None, base_margins: Any = None
+    ) -> Self:
         """Rows from a SciPy sparse matrix or array, which is copied. See `from_indices`."""
         if not hasattr(x, "tocsr") or x.ndim != 2:
             raise TypeError(
@@ -111,7 +125,8 @@ class SparseRows:
         x = x.tocsr()
         refuse(x.indices[: x.nnz] < 0, x.indices, "has the negative index {}", x.indptr)
         values = _floats("x", x.data[: x.nnz], (x.nnz,))
-        return cls._from_ragged(x.indices[: x.nnz], values, x.indptr, y, weights)
+        rows = cls._from_ragged(x.indices[: x.nnz], values, x.indptr, y, weights)
+        return rows._based_on(base_margins)
 
     @classmethod
     def _from_ragged(
@@ -130,12 +145,19 @@ class SparseRows:
         indices = indices.astype(np.int32)
         if repeating is None:
             repeating = repeats.repeats_in_ragged(indices, offsets)
+        are_counts = values is None
         indices, values, offsets = repeats.merge(indices, values, offsets, repeating)
-        if values is not None:
+        if values is not None and not are_counts:
             refuse(~np.isfinite(values), values, "has the value {}, which is not finite", offsets)
         labelled = _labels_and_weights(y, weights, len(offsets) - 1)
         longest = _rounded_up(int(np.diff(offsets).max(initial=0)))
         return cls(indices, values, offsets.astype(np.int32), *labelled, longest)
+
+    def _based_on(self, base_margins: Any) -> Self:
+        given = _floats("base_margins", base_margins, (len(self),))
+        if given is not None and not is_traced(given):
+            refuse(~np.isfinite(given), given, "has the base margin {}, which is not finite")
+        return dataclasses.replace(self, base_margins=given)
 
     def _hashed_into(self, table_size: int) -> Self:
         return dataclasses.replace(self, _table_size=table_size)
@@ -165,6 +187,7 @@ class SparseRows:
             cut(self.weights, rows),
             self._longest,
             self._table_size,
+            cut(self.base_margins, rows),
         )
 
     def __repr__(self) -> str:
@@ -177,22 +200,23 @@ class SparseRows:
 def concatenate(chunks: Sequence[SparseRows]) -> SparseRows:
     """Joins concrete, labelled rows."""
 
-    def joined(arrays: list[Any], sizes: list[int]) -> np.ndarray | None:
+    def joined(arrays: list[Any], sizes: list[int], default: int = 1) -> np.ndarray | None:
         if all(array is None for array in arrays):
             return None
         pairs = zip(arrays, sizes, strict=True)
-        return np.concatenate([np.ones(n, np.float32) if a is None else a for a, n in pairs])
+        return np.concatenate([np.full(n, default, "f4") if a is None else a for a, n in pairs])
 
-    entries = [len(chunk._indices) for chunk in chunks]
+    entries, sizes = [len(chunk._indices) for chunk in chunks], [len(chunk) for chunk in chunks]
     lengths = np.concatenate([[0], *(np.diff(chunk._offsets) for chunk in chunks)])
     return SparseRows(
         np.concatenate([chunk._indices for chunk in chunks]),
         joined([chunk._values for chunk in chunks], entries),
         np.cumsum(lengths, dtype=np.int32),
         np.concatenate([chunk.y for chunk in chunks]),
-        joined([chunk.weights for chunk in chunks], [len(chunk) for chunk in chunks]),
+        joined([chunk.weights for chunk in chunks], sizes),
         max(chunk._longest for chunk in chunks),
         chunks[0]._table_size,
+        joined([chunk.base_margins for chunk in chunks], sizes, default=0),
     )
 
 

@@ -34,36 +34,44 @@ def check_features(rows: SparseRows, num_features: int, dtype: Any) -> None:
         refuse(indices >= num_features, indices, fault, offsets)
     if rows._values is not None:
         _refuse_large("value", rows._values, dtype, offsets)
+    if rows.base_margins is not None:
+        _refuse_large("base margin", rows.base_margins, dtype)
 
 
-def check_labels(rows: SparseRows, loss: Loss, dtype: Any) -> None:
-    refuse(~loss.accepts(rows.y), rows.y, f"has the label {{}}, but this loss takes {loss.labels}")
-    if loss.binary:
-        check_one_negative_class(rows.y)
-    _refuse_large("label", rows.y, dtype)
-    if rows.weights is not None:
-        refuse(rows.weights < 0, rows.weights, "has the negative weight {}")
-        _refuse_large("weight", rows.weights, dtype)
+class Labels:
+    """Checks the labels and weights of one stream, chunk by chunk."""
 
+    def __init__(self, loss: Loss, dtype: Any) -> None:
+        self._loss, self._dtype = loss, dtype
+        self._negative: float | None = None
 
-def check_one_negative_class(y: np.ndarray, earlier: float | None = None) -> float | None:
-    """Refuses −1 beside 0, which is three classes more often than two. Returns the one in use."""
-    negatives = y[y <= 0]
-    if earlier is None and len(negatives):
-        earlier = float(negatives[0])
-    if earlier is not None:
-        fault = f"has the label {{}}, after rows labelled {earlier:g}: use 0 and 1, or -1 and +1"
-        refuse((y <= 0) & (y != earlier), y, fault)
-    return earlier
+    def check(self, rows: SparseRows) -> None:
+        y, loss = rows.y, self._loss
+        refuse(~loss.accepts(y), y, f"has the label {{}}, but this loss takes {loss.labels}")
+        if loss.binary:
+            self._check_one_negative_class(y)
+        _refuse_large("label", y, self._dtype)
+        if rows.weights is not None:
+            refuse(rows.weights < 0, rows.weights, "has the negative weight {}")
+            _refuse_large("weight", rows.weights, self._dtype)
+
+    def _check_one_negative_class(self, y: np.ndarray) -> None:
+        """−1 beside 0 is three classes more often than two."""
+        if self._negative is None and len(negatives := y[y <= 0]):
+            self._negative = float(negatives[0])
+        if (used := self._negative) is not None:
+            fault = f"has the label {{}}, after rows labelled {used:g}: use 0 and 1, or -1 and +1"
+            refuse((y <= 0) & (y != used), y, fault)
 
 
 def screened_entries(block: Block, num_features: int) -> Block:
-    """Bad entries get the value NaN, which spoils their row's margin. Absent ones get 0."""
-    absent = block.indices < 0
-    usable = (block.indices < num_features) & (abs(block.values) <= _largest(block.values.dtype))
+    """Bad entries and base margins become NaN, which spoils a row's margin. Absent ones get 0."""
+    absent, largest = block.indices < 0, _largest(block.values.dtype)
+    usable = (block.indices < num_features) & (abs(block.values) <= largest)
     return block._replace(
         indices=jnp.where(absent, num_features, block.indices).astype(jnp.uint32),
         values=jnp.where(absent, 0, jnp.where(usable, block.values, jnp.nan)),
+        base_margins=jnp.where(abs(block.base_margins) <= largest, block.base_margins, jnp.nan),
     )
 
 
@@ -79,4 +87,5 @@ def is_invalid(screened: Block, row: Array) -> Array:
     """Whether screening spoilt `row`."""
     position = jnp.arange(len(screened.values), dtype=jnp.int32)
     inside = (position >= screened.offsets[row]) & (position < screened.offsets[row + 1])
-    return jnp.any(inside & jnp.isnan(screened.values)) | jnp.isnan(screened.weights[row])
+    of_row = screened.weights[row] + screened.base_margins[row]
+    return jnp.any(inside & jnp.isnan(screened.values)) | jnp.isnan(of_row)

@@ -1,0 +1,154 @@
+"""What the subcommands print: dicts for `--json`, and the same as text."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from optax_ext._src.cli.optimizers import flag
+
+Summary = dict[str, Any]
+
+
+def as_json(summary: Summary) -> str:
+    """JSON has neither NaN, which becomes null, nor infinity, which becomes a string."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: strict(own) for name, own in item.items()}
+        if isinstance(item, list):
+            return list(map(strict, item))
+        if isinstance(item, float) and not math.isfinite(item):
+            return None if math.isnan(item) else str(item)
+        return item
+
+    return json.dumps(strict(summary))
+
+
+def summary_of(trained: Any, passes: int, grid: list[dict[str, float]]) -> Summary:
+    """The top level of a sweep's is its best model's."""
+
+    def scores(model: int | None) -> Summary:
+        def own(value: Any) -> Any:
+            return value if value is None or model is None else value[model].item()
+
+        found = {name: own(getattr(trained, name)) for name in ("loss", "auc", "nonzero")}
+        if passes > 1:
+            found["last_pass_loss"] = own(trained.last_pass_loss)
+        if trained.holdout:
+            rows, loss, auc = trained.holdout
+            found["holdout"] = {"rows": rows, "loss": own(loss), "auc": own(auc)}
+        return found
+
+    summary = {"rows": trained.rows, **scores(trained.best), "passes": passes}
+    summary["seconds"] = trained.seconds
+    summary["rows_per_second"] = passes * trained.rows / trained.seconds
+    if grid:
+        summary["best"] = trained.best
+        summary["sweep"] = [
+            {**settings, **scores(model), "overflowed_at": trained.failures[model]}
+            for model, settings in enumerate(grid)
+        ]
+    return summary
+
+
+def training(summary: Summary, grid: list[dict[str, float]], num_features: int) -> str:
+    passes, holdout = summary["passes"], summary.get("holdout")
+    rows = f"{summary['rows']:,}" + (f" in each of {passes} passes" if passes > 1 else "")
+    lines = [("rows", rows)]
+    if grid:
+        best = " ".join(f"{flag(name)} {own:g}" for name, own in grid[summary["best"]].items())
+        lines.append(("best", f"{best}, by {'held-out' if holdout else 'progressive'} loss"))
+    note = " (first pass)" if passes > 1 else ""
+    lines += [("progressive loss", _loss(summary) + note), ("AUC", _auc(summary) + note)]
+    if passes > 1:
+        lines.append(("last pass's loss", _shown(summary["last_pass_loss"], ".6g")))
+    if holdout:
+        lines.append(("held-out loss", f"{_loss(holdout)} on {holdout['rows']:,} rows"))
+        lines.append(("held-out AUC", _auc(holdout)))
+    speed = f"{summary['rows_per_second']:,.0f} ({summary['seconds']:.1f} s in all)"
+    lines.append(("non-zero weights", f"{summary['nonzero']:,} of {num_features:,}"))
+    lines.append(("rows a second", speed))
+    return (_sweep(summary, list(grid[0])) + "\n\n" if grid else "") + _labelled(lines)
+
+
+def _sweep(summary: Summary, names: list[str]) -> str:
+    held_out = ["held-out loss", "held-out AUC"] if "holdout" in summary else []
+    rows = [[*map(flag, names), "loss", "AUC", *held_out, "non-zero", ""]]
+    for model, own in enumerate(summary["sweep"]):
+        scores = [own, own["holdout"]] if held_out else [own]
+        note = "best" if model == summary["best"] else ""
+        rows.append(
+            [
+                *(f"{own[name]:g}" for name in names),
+                *(shown(score) for score in scores for shown in (_loss, _auc)),
+                f"{own['nonzero']:,}",
+                f"overflowed at {own['overflowed_at']}" if own["overflowed_at"] else note,
+            ]
+        )
+    return _table(rows)
+
+
+def evaluation(summary: Summary) -> str:
+    rows = f"{summary['rows']:,}"
+    return _labelled([("rows", rows), ("loss", _loss(summary)), ("AUC", _auc(summary))])
+
+
+def inspection(report: Summary, has_names: bool) -> str:
+    settings = {name: _setting(own) for name, own in report["settings"].items()}
+    size, nonzero = report["num_features"], report["nonzero"]
+    sparsity = [
+        ("rows learnt", f"{report['rows']:,}"),
+        ("weights seen", f"{report['seen']:,} of {size:,}"),
+        ("non-zero weights", f"{nonzero:,} ({nonzero / max(report['seen'], 1):.1%} of those seen)"),
+        ("intercept's value", f"{report['intercept']:.6g}"),
+    ]
+    parts = [_labelled([pair for pair in settings.items() if pair[1]]), _labelled(sparsity)]
+    if report["heaviest"]:
+        rows = [["index", "weight", *(["count", "feature"] if has_names else [""])]]
+        for own in report["heaviest"]:
+            found = [f"{own['count']:,}", _names(own["names"])] if has_names else [""]
+            rows.append([str(own["index"]), f"{own['weight']:.6g}", *found])
+        hint = "" if has_names else "\n\nFor the features' names, give data files after the model."
+        parts.append(_table(rows) + hint)
+    return "\n\n".join(parts)
+
+
+def _setting(value: Any) -> str:
+    if not isinstance(value, list):
+        return "" if value is None else _printable(str(value))
+    items = (":".join(map(str, own)) if isinstance(own, list) else str(own) for own in value)
+    return ", ".join(_printable(item) or '""' for item in items)
+
+
+def _names(names: list[str]) -> str:
+    shown = " or ".join(map(_printable, names[:3])) + (" or others" if len(names) > 3 else "")
+    return shown or "(not in this data)"
+
+
+def _printable(text: str) -> str:
+    """A cell may hold line breaks, or a terminal's control codes."""
+    return "".join(own if own.isprintable() else ascii(own)[1:-1] for own in text)
+
+
+def _shown(value: float | None, style: str) -> str:
+    return "undefined" if value is None or math.isnan(value) else format(value, style)
+
+
+def _loss(scores: Summary) -> str:
+    return _shown(scores["loss"], ".6g")
+
+
+def _auc(scores: Summary) -> str:
+    return _shown(scores["auc"], ".4f")
+
+
+def _labelled(lines: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:17} {text}" for label, text in lines)
+
+
+def _table(rows: list[list[str]]) -> str:
+    """Numbers to the right, and the last column, which is text, to the left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([*map(str.rjust, row[:-1], widths), row[-1]] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)

@@ -1,0 +1,110 @@
+"""`optax-ext train`."""
+
+import enum
+import sys
+from typing import Annotated, Any
+
+import optax_ext as ox
+from optax_ext._src.cli import flags, optimizers, reports, signals
+from optax_ext._src.cli.flags import option, switch
+
+_FEATURES = ("label", "weight", "ignore", "numeric", "bucket", "cross", "bits")
+
+
+class Loss(enum.StrEnum):
+    LOGISTIC = "logistic"
+    SQUARED = "squared"
+    HINGE = "hinge"
+    POISSON = "poisson"
+
+
+# A setting's default is None, so that one which contradicts a resumed model can be told.
+def train(
+    files: flags.Files,
+    format: flags.FormatFlag = None,
+    label: Annotated[str | None, option("By default, the column called label.", "COL")] = None,
+    weight: Annotated[str | None, option("A column of row weights.", "COL")] = None,
+    no_header: Annotated[bool, switch("--no-header", "The first line is data.")] = False,
+    separator: flags.Separator = None,
+    no_quoting: flags.NoQuoting = False,
+    ignore: Annotated[list[str] | None, option("Columns or namespaces to drop.", "COLS")] = None,
+    numeric: Annotated[list[str] | None, option("Columns that are numbers.", "COLS")] = None,
+    bucket: Annotated[list[str] | None, option("Counts, binned by powers of 2.", "COLS")] = None,
+    cross: Annotated[list[str] | None, option("Columns or namespaces to cross.", "A:B")] = None,
+    bits: Annotated[int | None, option("Hash into 2**N weights: 1 to 30. Default 20.", "N")] = None,
+    loss: Annotated[Loss | None, option("Default logistic, for labels 0/1 or -1/+1.")] = None,
+    no_intercept: Annotated[bool, switch("--no-intercept", "Learn none.")] = False,
+    optimizer: Annotated[optimizers.Method | None, option("Default ftrl.")] = None,
+    learning_rate: Annotated[str | None, option("The step size. Default 0.1.", "X")] = None,
+    beta: Annotated[str | None, option("Damps the first steps of ftrl. Default 1.", "X")] = None,
+    l1: Annotated[str | None, option("For the whole stream in ftrl, else for a step.", "X")] = None,
+    l2: Annotated[str | None, option("Likewise. Both are 0 by default.", "X")] = None,
+    threshold: Annotated[str | None, option("The largest weight that is truncated.", "X")] = None,
+    every: Annotated[str | None, option("Steps between truncations. Default 1.", "N")] = None,
+    rho: Annotated[str | None, option("Extra early L1 in rda. Default 0.", "X")] = None,
+    batch_size: Annotated[int | None, option("Rows in a step. Default 1.", "N")] = None,
+    passes: Annotated[int, option("Times to go over the files.", "N")] = 1,
+    holdout: Annotated[list[str] | None, option("Score the final model on this.", "FILE")] = None,
+    save: Annotated[str | None, option("Save the model, or a sweep's best.", "MODEL")] = None,
+    save_every: Annotated[int | None, option("Also save every so many rows.", "ROWS")] = None,
+    resume: Annotated[str | None, option("Go on from this, with its settings.", "MODEL")] = None,
+    predictions: Annotated[str | None, option("Write progressive predictions.", "FILE")] = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Train a linear model, and report how well it predicted each next row.
+
+    A column is named by its header or by its position from 0, and COLS is a comma-separated list.
+    Columns are categories unless listed under --numeric or --bucket.
+
+    A list in any flag from --learning-rate to --rho, as in --l1 0.1,1,10, trains every combination
+    in one pass.
+    """
+    numbers = optimizers.parsed(
+        learning_rate=learning_rate,
+        beta=beta,
+        l1=l1,
+        l2=l2,
+        threshold=threshold,
+        every=every,
+        rho=rho,
+    )
+    grid = optimizers.swept(numbers)
+    settings: dict[str, Any] = {
+        "optimizer": optimizer and str(optimizer),
+        "header": False if no_header else None,
+        "label": label,
+        "weight": weight,
+        "ignore": flags.columns(ignore),
+        "numeric": flags.columns(numeric),
+        "bucket": flags.columns(bucket),
+        "cross": flags.columns(cross),
+        "bits": bits,
+        "loss": loss and str(loss),
+        "intercept": False if no_intercept else None,
+        "batch_size": batch_size,
+    }
+    settings = {name: given for name, given in settings.items() if given is not None}
+    options: dict[str, Any] = flags.dialect(format, separator, no_quoting) | {
+        "passes": passes,
+        "holdout": holdout or None,
+        "save": save,
+        "save_every": save_every,
+        "predictions": predictions,
+        "progress": sys.stderr.isatty(),
+    }
+    signals.take_back()
+    if resume is None:
+        method = optimizers.build(settings.pop("optimizer", "ftrl"), numbers)
+        features = ox.io.Features(**{n: settings.pop(n) for n in _FEATURES if n in settings})
+        num_models = len(grid) or None
+        trained = ox.io.train(files, method, features, num_models=num_models, **settings, **options)
+    else:
+        if grid:
+            raise ValueError("A resumed model keeps its settings, so --resume cannot sweep them.")
+        if settings or numbers:
+            ox.io.load(resume).check_settings(**settings, **{n: x[0] for n, x in numbers.items()})
+        trained = ox.io.resume(resume, files, **options)
+    summary = reports.summary_of(trained, passes, grid)
+    size = trained.features.num_features
+    text = reports.as_json(summary) if as_json else reports.training(summary, grid, size)
+    print(text, file=sys.stderr if predictions == "-" else sys.stdout, flush=True)

@@ -1,0 +1,111 @@
+"""Typed tables as hashed rows: Parquet files, and Polars and pandas frames."""
+
+import datetime
+import numbers
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from optax_ext._src.io.chunks import Places, Unparsed
+from optax_ext._src.io.layout import Layout
+from optax_ext._src.io.schema import ColumnFinder
+from optax_ext._src.io.tables import Hasher
+
+BLOCK_CELLS = 2**20
+# Types with no one text that every program would give them.
+_WITHOUT_TEXT = (pl.Object, pl.Binary, pl.Duration, pl.Datetime, pl.Time)
+_WITH_TEXT = (str, numbers.Number, np.bool_)
+_PANDAS_INDEX = "__index_level_"  # How pandas stores a frame's unnamed index in Parquet.
+
+
+class ColumnTypeError(TypeError, ValueError):
+    """A wrong type in a frame, and bad data in a file."""
+
+
+def is_frame(source: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return isinstance(source, (pl.DataFrame, pandas.DataFrame) if pandas else pl.DataFrame)
+
+
+def frame_blocks(
+    frame: Any,
+    header: bool,
+    finder: ColumnFinder,
+    num_features: int,
+    on_rows: Callable[[int], Any],
+) -> Iterator[Unparsed]:
+    names = [str(name) for name in frame.columns]
+    layout = finder.find("the frame", len(names), names if header else None)
+    hasher, size = Hasher(layout, finder.purpose, num_features), _block_rows(layout)
+    for start in range(0, len(frame), size):
+        stop = min(start + size, len(frame))
+        if isinstance(frame, pl.DataFrame):
+            part = {str(at): frame.to_series(at)[start:stop] for at in layout.used()}
+        else:
+            part = {str(at): _from_pandas(frame.iloc[start:stop, at]) for at in layout.used()}
+        _check_types({at: column.dtype for at, column in part.items()}, names, "the frame")
+        on_rows(stop - start)
+        places = Places.of("The frame's row", np.arange(start, stop))
+        yield hasher.chunks(pl.DataFrame(part), places)
+
+
+def _from_pandas(column: Any) -> pl.Series:
+    """`pl.from_pandas` would need pyarrow for text, and refuses a column of mixed types."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return pl.Series(column.to_numpy())
+    if column.dtype.kind == "f":  # With missing values. Widening would change a float32's text.
+        return pl.Series(column.to_numpy(column.dtype.numpy_dtype, na_value=np.nan))
+    cells = column.astype(object).to_numpy(object, na_value=None).tolist()
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds <= {str}:
+        return pl.Series(cells, dtype=pl.String)
+    if all(kind is datetime.date or issubclass(kind, _WITH_TEXT) for kind in kinds):
+        return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
+    return pl.Series(cells, dtype=pl.Object)
+
+
+def parquet_blocks(
+    path: Path,
+    header: bool,
+    finder: ColumnFinder,
+    num_features: int,
+    on_bytes: Callable[[float], Any],
+) -> Iterator[Unparsed]:
+    try:
+        scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
+        stored = enumerate(scan.collect_schema().items())
+        columns = [(at, name, dtype) for at, (name, dtype) in stored if _is_data(name)]
+        names = [name for _, name, _ in columns]
+        layout = finder.find(str(path), len(names), names if header else None)
+        _check_types({str(at): columns[at][2] for at in layout.used()}, names, str(path))
+        hasher, start = Hasher(layout, finder.purpose, num_features), 1
+        row_bytes = path.stat().st_size / max(scan.select(pl.len()).collect().item(), 1)
+        scan = scan.select(pl.nth(columns[at][0]).alias(str(at)) for at in layout.used() or {0})
+        for part in scan.collect_batches(chunk_size=_block_rows(layout)):
+            on_bytes(part.height * row_bytes)
+            yield hasher.chunks(part, Places.of(f"{path}, row", start + np.arange(part.height)))
+            start += part.height
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path} is cut short, damaged or not Parquet: {cause}.") from None
+
+
+def _is_data(name: str) -> bool:
+    return not name.startswith(_PANDAS_INDEX)
+
+
+def _block_rows(layout: Layout) -> int:
+    return max(BLOCK_CELLS // max(len(layout.used()), 1), 1)
+
+
+def _check_types(dtypes: dict[str, pl.DataType], names: list[str], source: str) -> None:
+    for at, dtype in dtypes.items():
+        if dtype.is_nested() or dtype in _WITHOUT_TEXT:
+            raise ColumnTypeError(
+                f"In {source}, column {names[int(at)]!r} has dtype {dtype}: make it text, or "
+                "ignore it."
+            )

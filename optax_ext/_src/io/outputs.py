@@ -1,0 +1,93 @@
+"""Files that are written whole or not at all."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from optax_ext._src.io.text import STANDARD_INPUT
+
+Target = str | os.PathLike[str]
+Write = Callable[[bytes], Any]
+
+
+def refuse_overwriting(target: Target | None, what: str, others: Iterable[Target | None]) -> None:
+    for other in others:
+        if target is not None and other is not None and _are_one(Path(target), Path(other)):
+            raise ValueError(f"Writing {what} to {target} would destroy a file that this run uses.")
+
+
+def _are_one(a: Path, b: Path) -> bool:
+    if is_stream(a) or is_stream(b):
+        return False
+    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
+
+
+def is_stream(path: Path) -> bool:
+    """Standard output, a device or a pipe, which a rename would replace and not write to."""
+    is_special = path.exists() and not (path.is_file() or path.is_dir())
+    return path == STANDARD_INPUT or is_special or str(path).startswith(("/dev/std", "/dev/fd/"))
+
+
+def check_writable(target: Target) -> None:
+    with _in_errors(target):
+        temporary = _temporary(target)
+        temporary.touch(exist_ok=False)
+        temporary.unlink()
+
+
+def _temporary(target: Target) -> Path:
+    """In the same folder, as a rename is atomic only within one file system."""
+    path = Path(target).resolve()
+    if path.is_dir() or os.fspath(target).endswith(os.sep):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if path.exists() and not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
+
+
+@contextlib.contextmanager
+def _in_errors(target: Target) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write: {error.strerror}", os.fspath(target)) from None
+
+
+@contextlib.contextmanager
+def writing(target: Target) -> Iterator[Write]:
+    """A file takes the place of `target` only once it is whole and on the disk."""
+    path = Path(target)
+    with contextlib.ExitStack() as stack:
+        with _in_errors(target):
+            temporary = None if is_stream(path) else _temporary(target)
+            if temporary:
+                stack.callback(temporary.unlink, missing_ok=True)
+            if path == STANDARD_INPUT:
+                file: Any = sys.stdout
+            else:
+                # Unbuffered, or closing it after a full disk would fail a second time.
+                file = stack.enter_context((temporary or path).open("ab", buffering=0))
+            if temporary and path.exists():
+                shutil.copymode(path, temporary)
+
+        def write(data: bytes) -> None:
+            with _in_errors(target):
+                if file is sys.stdout:
+                    print(data.decode(), end="", flush=True)
+                    return
+                left = memoryview(data)
+                while left:
+                    left = left[file.write(left) :]
+
+        yield write
+        if temporary:
+            with _in_errors(target):
+                os.fsync(file.fileno())
+                file.close()
+                temporary.replace(path.resolve())

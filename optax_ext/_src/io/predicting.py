@@ -1,0 +1,121 @@
+"""A model's predictions and scores on new rows."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from optax_ext._src.io import outputs, saving
+from optax_ext._src.io.chunks import Chunk
+from optax_ext._src.io.model import Model
+from optax_ext._src.io.outputs import Target
+from optax_ext._src.io.reading import Reader
+from optax_ext._src.io.schema import Purpose
+from optax_ext._src.io.scores import Evaluation, Scores
+from optax_ext._src.io.sources import Dialect, Source
+from optax_ext._src.sparse import screening
+from optax_ext._src.sparse.learner import LinearLearner
+
+
+def predictions(learner: LinearLearner, margins: np.ndarray) -> np.ndarray:
+    """A probability for the logistic loss, a mean count for Poisson's, and else the margin."""
+    wide = margins.astype(float)
+    with np.errstate(over="ignore"):
+        match learner._loss.given:
+            case "logistic":
+                wide = 1 / (1 + np.exp(-wide))
+            case "poisson":
+                wide = np.exp(wide)
+        return wide.astype(margins.dtype)
+
+
+def lines(numbers: np.ndarray, tags: pl.Series | None = None) -> bytes:
+    """One for each row of `(rows, models)`, with digits enough to read the same number back."""
+    frame = pl.DataFrame(numbers, orient="row")
+    frame = frame if tags is None else frame.with_columns(tag=tags)
+    return frame.write_csv(include_header=False, separator="\t", quote_style="never").encode()
+
+
+def _margins(model: Model, reader: Reader, progress: bool) -> Iterator[tuple[Chunk, np.ndarray]]:
+    with reader.progress_bar(progress) as bar:
+        for chunk in reader.chunks(bar.update):
+            with chunk.places.in_errors():
+                margins = model.learner.predict(model.state, chunk.rows)
+            yield chunk, np.asarray(margins).reshape(len(chunk.rows), -1)
+
+
+def predict(
+    model: Model | Target,
+    source: Source,
+    *,
+    output: Target | None = None,
+    margins: bool = False,
+    tags: bool = False,
+    format: str | None = None,
+    separator: str | None = None,
+    quoting: bool = True,
+    progress: bool = False,
+) -> np.ndarray | None:
+    """One prediction for each row. It is what `optax-ext predict` calls.
+
+    That is a probability for the logistic loss, a mean count for Poisson's, and else the margin.
+    Rows are read as the model's were. Labels and weights may be absent, and are not read.
+
+    Args:
+        model: A `Model`, or the path of a saved one.
+        source: As in `read`.
+        output: A path, or `"-"` for standard output, to write one prediction a line to, in
+            bounded memory. Without it they are returned as an array.
+        margins: Gives the margins themselves.
+        tags: Adds a tab and the row's tag to each line of `output`, for Vowpal Wabbit's format.
+        format: As in `read`. Where neither it nor an extension tells, it is the model's.
+        separator: As in `read`. For a file in the model's format, the default is the model's.
+        quoting: Likewise.
+        progress: Shows a bar on standard error.
+
+    Example:
+        >>> import polars as pl
+        >>> log = pl.DataFrame({"label": [1, 0] * 50, "site": ["a", "b"] * 50})
+        >>> trained = ox.io.train(log, ox.ftrl(1.0))
+        >>> ox.io.predict(trained, pl.DataFrame({"site": ["a", "b"]})).round().tolist()
+        [1.0, 0.0]
+    """
+    own = saving.opened(model)
+    reader = own._reader(source, Purpose.PREDICT, Dialect(format, True, separator, quoting))
+    if tags and (output is None or {file.dialect.kind for file in reader.files} != {"vw"}):
+        raise ValueError("Tags come from Vowpal Wabbit's format only, and are written to output.")
+    inputs = [file.path for file in reader.files] + ([] if isinstance(model, Model) else [model])
+    outputs.refuse_overwriting(output, "predictions", inputs)
+    found = [np.zeros((0, own.learner.num_models or 1), own.learner.dtype)]
+    with contextlib.nullcontext() if output is None else outputs.writing(output) as write:
+        for chunk, numbers in _margins(own, reader, progress):
+            numbers = numbers if margins else predictions(own.learner, numbers)
+            if write:
+                write(lines(numbers, chunk.tags if tags else None))
+            else:
+                found.append(numbers)
+    return None if write else np.concatenate(found).reshape(-1, *own.learner._models)
+
+
+def evaluate(
+    model: Model | Target,
+    source: Source,
+    *,
+    format: str | None = None,
+    separator: str | None = None,
+    quoting: bool = True,
+    progress: bool = False,
+) -> Evaluation:
+    """The loss and the AUC on labelled rows, with no learning. The arguments are `predict`'s."""
+    own = saving.opened(model)
+    reader = own._reader(source, Purpose.EVALUATE, Dialect(format, True, separator, quoting))
+    scores, labels = Scores(own.learner), screening.Labels(own.learner._loss, own.learner.dtype)
+    for chunk, margins in _margins(own, reader, progress):
+        with chunk.places.in_errors():
+            labels.check(chunk.rows)
+        scores.add(margins, chunk.rows.y, chunk.rows.weights)
+    evaluation = scores.evaluation()
+    if not evaluation.rows:
+        raise ValueError(f"There are no rows in {reader.name}.")
+    return evaluation

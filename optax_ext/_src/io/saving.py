@@ -1,0 +1,106 @@
+"""Models as safetensors files."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+
+from optax_ext._src.io import outputs, sources, stored
+from optax_ext._src.io.model import Model
+from optax_ext._src.io.outputs import Target
+
+# The only key of the metadata, since safetensors writes several in a random order.
+_KEY = "optax-ext"
+
+
+def save(model: Model, path: Target) -> None:
+    """Saves the optimizer's whole state, its settings and the features' definition.
+
+    The file is safetensors, and its size follows the features seen. It takes the place of an
+    earlier one only once it is whole. Of a sweep that `train` returned, the best model is saved.
+
+    Example:
+        >>> import polars as pl, tempfile
+        >>> trained = ox.io.train(pl.DataFrame({"label": [1, 0], "x": ["a", "b"]}), ox.ftrl(0.1))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ox.io.save(trained, f"{folder}/clicks.model")
+        ...     ox.io.load(f"{folder}/clicks.model").settings["learning_rate"]
+        0.1
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"save takes a model and then a path, got {type(model).__name__} first.")
+    stored.check_savable(model.learner)
+    check_target(path)
+    tensors, settings = stored.taken_apart(model._single())
+    header = {"format_version": stored.VERSION, "sha256": _digest(tensors, settings), **settings}
+    with outputs.writing(path) as write:
+        write(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
+
+
+def check_target(target: Target) -> None:
+    path = Path(target)
+    if outputs.is_stream(path):
+        raise ValueError(f"A model is saved in a regular file, which {target} is not.")
+    # As after `--save *.csv`, with the model's name forgotten.
+    if path.is_file() and path.stat().st_size and sources.format_of(path) and not _is_ours(path):
+        raise ValueError(f"{target} looks like data, and is not replaced by a model.")
+    outputs.check_writable(target)
+
+
+def load(path: Target) -> Model:
+    """Opens what `save` or `optax-ext train --save` wrote. It runs no code from the file.
+
+    A file that is cut short, damaged, another program's or in a later format raises `ValueError`.
+    """
+    is_ours = _is_ours(Path(path))
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            settings = _settings(file.metadata() or {}, path)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
+        fault = "cut short or damaged" if is_ours else "not an optax-ext model, or is cut short"
+        raise ValueError(f"{path} is {fault}: {error}.") from None
+    if settings.pop("sha256", None) != _digest(tensors, settings):
+        raise ValueError(f"{path} is damaged: its checksum does not match.")
+    try:
+        return stored.put_together(tensors, settings)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be opened: {error}") from None
+
+
+def opened(model: Model | Target) -> Model:
+    if not isinstance(model, Model | str | os.PathLike):
+        raise TypeError(f"model must be ox.io.Model or a path, got {type(model).__name__}.")
+    return model if isinstance(model, Model) else load(model)
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return f'{{"{_KEY}":'.encode() in file.read(64)
+
+
+def _settings(metadata: dict[str, str], path: Target) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise ValueError(f"{path} is a safetensors file, but not an optax-ext model.")
+    settings = dict(json.loads(metadata[_KEY]))
+    if (version := settings.pop("format_version", None)) is None:
+        raise ValueError(f"{path} is damaged: it has no format version.")
+    if version != stored.VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this optax-ext reads up to version "
+            f"{stored.VERSION}: upgrade it."
+        )
+    return settings
+
+
+def _digest(tensors: stored.Tensors, settings: dict[str, Any]) -> str:
+    """Safetensors notices a missing byte, but not a changed one."""
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

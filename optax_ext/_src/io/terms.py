@@ -1,0 +1,64 @@
+"""Features as 64-bit hashes, and their crosses.
+
+Users' models are indexed by these hashes, so what is computed here may never change.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import polars_hash
+
+
+class Term(NamedTuple):
+    """Features of one column, namespace or cross."""
+
+    hashes: np.ndarray  # The low bits are a feature's place in the table.
+    values: np.ndarray | None  # None where every value is 1.
+    names: Callable[[np.ndarray], pl.Series]  # Spells out the features at these positions.
+    present: np.ndarray | None = None  # None where all are.
+
+    def take(self, positions: np.ndarray) -> "Term":
+        values = None if self.values is None else self.values[positions]
+        return Term(self.hashes[positions], values, lambda at: self.names(positions[at]))
+
+    def indices(self, num_features: int) -> np.ndarray:
+        """Each feature's place in the table, or −1 for one that is absent."""
+        indices = self.hashes.astype(np.int32)
+        indices &= num_features - 1
+        if self.present is not None:
+            indices |= self.present.view(np.int8) - 1
+        return indices
+
+
+def xxh3(text: pl.Expr, seed: int = 0) -> pl.Expr:
+    return polars_hash.NonCryptographicHashingNameSpace(text).xxh3_64(seed=seed)
+
+
+def hashes_of(texts: pl.Series, seed: int = 0) -> np.ndarray:
+    return texts.to_frame("text").select(xxh3(pl.first(), seed)).to_series().to_numpy()
+
+
+def _mixed(hashes: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser (Steele, Lea and Flood, 2014, with Stafford's constants)."""
+    hashes = (hashes ^ hashes >> 30) * 0xBF58476D1CE4E5B9
+    hashes = (hashes ^ hashes >> 27) * 0x94D049BB133111EB
+    return hashes ^ hashes >> 31
+
+
+def crossed(terms: Sequence[Term]) -> Term:
+    """Position by position. A sum, so that the order of the terms does not matter."""
+
+    def joined(operation: np.ufunc, arrays: list[np.ndarray | None]) -> np.ndarray | None:
+        given = [array for array in arrays if array is not None]
+        return functools.reduce(operation, given) if given else None
+
+    def names(at: np.ndarray) -> pl.Series:
+        return functools.reduce(lambda a, b: a + " * " + b, (term.names(at) for term in terms))
+
+    with np.errstate(over="ignore", invalid="ignore"):  # Refused later, with the line.
+        values = joined(np.multiply, [term.values for term in terms])
+    hashes = _mixed(functools.reduce(np.add, (_mixed(term.hashes) for term in terms)))
+    return Term(hashes, values, names, joined(np.logical_and, [term.present for term in terms]))
