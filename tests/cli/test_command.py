@@ -7,23 +7,6 @@ import matplotlib.image
 import pytest
 
 import optax_ext as ox
-from optax_ext._src.cli import main
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs `optax-ext` beside a small `log.csv`, and returns its exit code and output."""
-    monkeypatch.chdir(tmp_path)
-    lines = (f"{at},{at % 3 == 0:d},s{at % 6},{at % 5 / 4},{1 + at % 2}\n" for at in range(60))
-    (tmp_path / "log.csv").write_text("id,label,site,price,w\n" + "".join(lines))
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["optax-ext", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return command
 
 
 def test_the_criteo_sample(command, data):
@@ -100,6 +83,19 @@ def test_the_summary_is_readable(command):
         ("train log.csv --label id", "log.csv, line 4 has the label 2"),
         ("train log.csv --no-header", "Give --label"),
         ("train log.csv --format libsvm", "log.csv, line 1"),
+        ("train log.csv --l1 1,", "--l1 takes a number"),
+        ("train log.csv --l1 1,-1", "l1 must be"),
+        ("train log.csv --every 1.5", "--every takes a whole number"),
+        ("train log.csv --passes 0", "passes must be"),
+        ("train log.csv --cross site", "two columns or more"),
+        ("train log.csv --holdout missing.csv", "missing.csv: No such file"),
+        ("train log.csv --save missing/model", "missing/model: cannot write"),
+        ("train log.csv --l1 1,2 --resume model", "cannot sweep"),
+        ("train -", "Standard input has no extension"),
+        ("train - --format csv --passes 2", "standard input can be read only once"),
+        ("predict log.csv log.csv", "log.csv is not an optax-ext model"),
+        ("inspect missing", "missing: No such file"),
+        ("inspect .", "Is a directory"),
         ("demo --plot missing/plot.png", "does not exist"),
         ("demo --plot plot.docx", "--plot"),
     ],

@@ -7,10 +7,9 @@ import io
 import numpy as np
 import polars as pl
 import pytest
-import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import entries, small_blocks
+from reading import entries, index, small_blocks
 
 import optax_ext as ox
 from optax_ext._src.io import limits
@@ -18,12 +17,6 @@ from optax_ext._src.io import limits
 CLEAN = (
     'label,site,city,hour,seen\n1,a,Zürich,7,true\n0,"b,c",,-9,false\n1,"say ""hi""",Rio,260,true\n'
 )
-
-
-def index(name, cell, bits=20):
-    return (
-        xxhash.xxh3_64_intdigest(cell.encode(), xxhash.xxh3_64_intdigest(name.encode())) % 2**bits
-    )
 
 
 def row(label, **cells):

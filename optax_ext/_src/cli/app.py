@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import optax_ext as ox
-from optax_ext._src.cli import flags, reports, signals
+from optax_ext._src.cli import flags, loading, reports
 from optax_ext._src.cli.flags import option, switch
 from optax_ext._src.cli.train import train
 
@@ -36,7 +36,7 @@ def predict(
 
     That is a probability for the logistic loss, a mean count for poisson, and else the margin.
     """
-    signals.take_back()
+    loading.load_library()
     ox.io.predict(
         model,
         files,
@@ -58,7 +58,7 @@ def evaluate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Report a model's loss and AUC on labelled rows."""
-    signals.take_back()
+    loading.load_library()
     dialect = flags.dialect(format, separator, no_quoting)
     summary = ox.io.evaluate(model, files, progress=sys.stderr.isatty(), **dialect)._asdict()
     print(reports.as_json(summary) if as_json else reports.evaluation(summary), flush=True)
@@ -77,7 +77,7 @@ def inspect(
     as_json: flags.AsJson = False,
 ) -> None:
     """Show a model's settings, sparsity and heaviest features."""
-    signals.take_back()
+    loading.load_library()
     dialect = flags.dialect(format, separator, no_quoting)
     report = ox.io.inspect(model, files or None, top=top, progress=sys.stderr.isatty(), **dialect)
     text = reports.as_json(report) if as_json else reports.inspection(report, bool(files))

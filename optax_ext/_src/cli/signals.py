@@ -44,6 +44,4 @@ def quiet_endings() -> Iterator[None]:
 
 def take_back() -> None:
     """Importing Polars installs a handler under which a wait for a pipe outlasts Ctrl-C."""
-    import polars  # noqa: F401
-
     signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))

@@ -5,7 +5,7 @@ import sys
 from typing import Annotated, Any
 
 import optax_ext as ox
-from optax_ext._src.cli import flags, optimizers, reports, signals
+from optax_ext._src.cli import flags, loading, optimizers, reports
 from optax_ext._src.cli.flags import option, switch
 
 _FEATURES = ("label", "weight", "ignore", "numeric", "bucket", "cross", "bits")
@@ -92,7 +92,7 @@ def train(
         "predictions": predictions,
         "progress": sys.stderr.isatty(),
     }
-    signals.take_back()
+    loading.load_library()
     if resume is None:
         method = optimizers.build(settings.pop("optimizer", "ftrl"), numbers)
         features = ox.io.Features(**{n: settings.pop(n) for n in _FEATURES if n in settings})

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
+
 from optax_ext._src.io.chunks import Chunk, Unparsed
 
 _MOST_THREADS = 4  # More would wait for the learner, and hold memory meanwhile.
@@ -16,6 +18,9 @@ def parsed(blocks: Iterable[Unparsed]) -> Iterator[Chunk]:
 
     The bytes are read on the caller's thread, where Ctrl-C can end a wait for a pipe.
     """
+    # Once glibc has freed a buffer this large, it keeps smaller ones for reuse. Otherwise a fifth
+    # of the time goes on giving each block's arrays to the system and faulting them in again.
+    np.empty(2**25 - 2**13, np.uint8)
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
     waiting: collections.deque[Future[Iterator[Chunk]]] = collections.deque()
     # Its threads end with it. No `with`: the garbage collector may close this generator on any

@@ -4,11 +4,11 @@ The text is what gets hashed, so it may never change.
 """
 
 import decimal
-import re
 
 import numpy as np
 import polars as pl
 
+from optax_ext._src.io.marks import Marks
 from optax_ext._src.sparse.rows import RowError
 
 _RESPELT = {
@@ -28,13 +28,30 @@ _NO_NUMBER = ["", "nan", "na", "n/a", "#n/a", "null", "none", r"\n"]
 def are_clean(records: bytes, separator: str) -> bool:
     """True only if no cell of this CSV text needs `categories`. It takes a tenth of the time."""
     rare = set(b'"\0\t\v\f') - {ord(separator)}
-    if not records.isascii() or any(byte in records for byte in rare):
+    if any(byte in records for byte in rare) or not records.isascii():
+        return False
+    if records.startswith((b" ", b"-0")):
         return False
     edge = rf"[\x{ord(separator):02x}\n]"
-    # Each choice starts with a few fixed bytes, which lets the search skip along.
-    choices = [f" {edge}", f"{edge} ", rf"\.0+{edge}", f"[eE][+-][0-9]+{edge}", f"{edge}-0{edge}"]
-    choices += [re.escape(word) for word in _RESPELT if word.isalpha()]
-    return not pl.Series([records]).cast(pl.String).str.contains("|".join(choices)).item()
+    # Each starts with a few fixed bytes, which lets the search skip along. It is searched for
+    # only if the text has the byte beside it.
+    patterns = [
+        (" ", f" {edge}|{edge} "),
+        (".", rf"\.0+{edge}"),
+        ("+", rf"[eE]\+[0-9]+{edge}"),
+        *((word[0], word) for word in _RESPELT if word.isalpha()),
+    ]
+    needed = [pattern for byte, pattern in patterns if ord(byte) in records]
+    if b"-" in records and (needed or _may_follow_a_minus(records)):
+        needed += [f"[eE]-[0-9]+{edge}", f"{edge}-0{edge}"]
+    return not (needed and pl.Series([records]).cast(pl.String).str.contains("|".join(needed))[0])
+
+
+def _may_follow_a_minus(records: bytes) -> bool:
+    """Whether `e-` or `-0` occurs. Logs are full of −1, and this spares them the search."""
+    data = np.frombuffer(records, np.uint8)
+    signs = Marks.of(records, ord("-")).positions()
+    return bool(((data[signs - 1] | 32 == ord("e")) | (data[signs + 1] == ord("0"))).any())
 
 
 def categories(frame: pl.DataFrame) -> pl.DataFrame:

@@ -29,7 +29,7 @@ def blocks(
             limits.check_columns(width, source)
             # First, since a title or a wrong separator shows here, and would garble the header.
             _check_widths(block.only(~blank), first, source)
-            names = [name or "" for name in _parsed(first)[0].row(0)] if header else None
+            names = [name or "" for name in _parsed(first).row(0)] if header else None
             if not finder.is_for_a_model:
                 _refuse_data_as_header(names, features, source)
             hasher = Hasher(
@@ -46,9 +46,8 @@ def blocks(
 
 
 def _chunks(block: Records, hasher: Hasher, source: str) -> Unparsed:
-    frame, text = _parsed(block)
     places = Places.of(f"{source}, line", block.lines)
-    yield from hasher.chunks(frame, places, cells.are_clean(text, block.separator))
+    yield from hasher.chunks(_parsed(block), places, cells.are_clean(block.text, block.separator))
 
 
 def _check_widths(block: Records, first: Records, source: str) -> None:
@@ -60,20 +59,23 @@ def _check_widths(block: Records, first: Records, source: str) -> None:
         )
 
 
-def _parsed(block: Records) -> tuple[pl.DataFrame, bytes]:
-    """The cells as text, in columns named by their positions, and the text that they came from."""
-    # Our own header, also since Polars takes data that starts with `x^` for zlib.
-    header = block.separator.join(map(str, range(block.widths[0]))) + "\n"
-    text = b"".join([header.encode(), block.data])
+def _parsed(block: Records) -> pl.DataFrame:
+    """The cells as text, in columns named by their positions."""
+    names = list(map(str, range(block.widths[0])))
+    # Polars takes text that starts with `x^` for zlib, and skips empty first lines. A header
+    # prevents both, at the cost of a copy.
+    has_header = not block.text[:1].isdigit()
     frame = pl.read_csv(
-        text,
+        block.separator.join(names).encode() + b"\n" + block.text if has_header else block.text,
+        has_header=has_header,
         separator=block.separator,
-        infer_schema=False,
-        quote_char='"' if b'"' in text else None,
+        schema=dict.fromkeys(names, pl.String),
+        quote_char='"' if b'"' in block.text else None,
+        raise_if_empty=False,
     )
-    if LITERAL_QUOTE in text:
-        frame = frame.select(pl.all().str.replace_all(LITERAL_QUOTE.decode(), '"'))
-    return frame, text
+    if LITERAL_QUOTE in block.text:
+        return frame.select(pl.all().str.replace_all(LITERAL_QUOTE.decode(), '"'))
+    return frame
 
 
 def _refuse_data_as_header(names: list[str] | None, features: Features, source: str) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ext._src.io import limits
+from optax_ext._src.io.marks import Marks
 
 _NEWLINE, _QUOTE, _TAB = b'\n"\t'
 # Stands for a quote that is part of a cell's text, as in `5" disk`. No text file holds it.
@@ -19,22 +20,37 @@ _IF_QUOTES_ARE_TEXT = "If this file's quotes are plain text, pass --no-quoting (
 
 
 class Records(NamedTuple):
-    data: np.ndarray  # The bytes of whole records.
+    text: bytes  # Whole records.
     separator: str
     sizes: np.ndarray  # How many bytes each has.
     widths: np.ndarray  # How many cells.
     lines: np.ndarray  # Where it starts.
 
+    @property
+    def data(self) -> np.ndarray:
+        return np.frombuffer(self.text, np.uint8)
+
     def only(self, kept: np.ndarray) -> "Records":
-        data = self.data if kept.all() else self.data[np.repeat(kept, self.sizes)]
-        return Records(data, self.separator, self.sizes[kept], self.widths[kept], self.lines[kept])
+        text = self.text if kept.all() else self._bytes_of(kept)
+        return Records(text, self.separator, self.sizes[kept], self.widths[kept], self.lines[kept])
+
+    def _bytes_of(self, kept: np.ndarray) -> bytes:
+        bounds = np.concatenate([[0], self.sizes.cumsum()])
+        runs = bounds[np.flatnonzero(np.diff(kept, prepend=False, append=False))].reshape(-1, 2)
+        if len(runs) > 100:
+            return self.data[np.repeat(kept, self.sizes)].tobytes()
+        return b"".join(self.text[start:stop] for start, stop in runs)
 
     def are_blank(self) -> np.ndarray:
         """Which hold only separators and spaces, as spreadsheets leave below a table."""
         is_blank = np.isin(np.arange(256), [ord(self.separator), *b" \t\n"])
         starts = self.sizes.cumsum() - self.sizes
         suspects = is_blank[self.data[starts]]
-        return np.logical_and.reduceat(is_blank[self.data], starts) if suspects.any() else suspects
+        if suspects.any():
+            own = self.only(suspects)
+            starts = own.sizes.cumsum() - own.sizes
+            suspects[suspects] = np.logical_and.reduceat(is_blank[own.data], starts)
+        return suspects
 
 
 def split(
@@ -77,16 +93,16 @@ def _whole_records(
     unsettled = b""
     if b'"' in block and not _quotes_are_regular(np.frombuffer(block, np.uint8), separator):
         block, unsettled = _with_regular_quotes(block, separator)
-    data = np.frombuffer(block, np.uint8)
-    ends = newlines = np.flatnonzero(data == _NEWLINE)
-    cell_ends = separators = data == separator
+    ends = newlines = Marks.of(block, _NEWLINE).positions()
+    outside = None
     if b'"' in block:
-        outside = ~np.logical_xor.accumulate(data == _QUOTE)
-        ends, cell_ends = newlines[outside[newlines]], separators & outside
+        outside = ~np.logical_xor.accumulate(np.frombuffer(block, np.uint8) == _QUOTE)
+        ends = newlines[outside[newlines]]
     bounds = np.concatenate([[0], ends + 1])
-    lines, widths = newlines.searchsorted(bounds), np.diff(_count_before(cell_ends, bounds)) + 1
+    lines = np.arange(len(bounds)) if outside is None else newlines.searchsorted(bounds)
+    widths = np.diff(Marks.of(block, separator, outside).count_before(bounds)) + 1
     if separator == _TAB and len(ends) < len(newlines):
-        line_widths = np.diff(_count_before(separators, newlines), prepend=0) + 1
+        line_widths = np.diff(Marks.of(block, separator).count_before(newlines), prepend=0) + 1
         # Much TSV is written without quoting, so two stray quotes could swallow the rows between.
         as_wide = (line_widths[lines[:-1]] == widths) & (line_widths[lines[1:] - 1] == widths)
         for record in np.flatnonzero(as_wide & (np.diff(lines) > 1) & (widths > 1)):
@@ -96,17 +112,8 @@ def _whole_records(
                 f"quoted cell. {_IF_QUOTES_ARE_TEXT}"
             )
     lines += first_line
-    records = Records(data[: bounds[-1]], chr(separator), np.diff(bounds), widths, lines[:-1])
+    records = Records(block[: bounds[-1]], chr(separator), np.diff(bounds), widths, lines[:-1])
     return records, block[bounds[-1] :] + unsettled, lines[-1]
-
-
-def _count_before(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """`marks[:position].sum()` for each position, 64 marks at a time."""
-    packed = np.packbits(marks, bitorder="little")
-    words = np.pad(packed, (0, 8 - len(packed) % 8)).view("<u8")
-    word, bit = np.divmod(positions.astype(np.uint64), 64)
-    through = np.bitwise_count(words).cumsum(dtype=np.int64)[word]
-    return through - np.bitwise_count(words[word] >> bit)
 
 
 def _quotes_are_regular(data: np.ndarray, separator: int) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from optax_ext._src.io import limits
+from optax_ext._src.io.marks import Marks
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**23
+_LOOK_AHEAD = 2**16
 STANDARD_INPUT = Path("-")
 _NOT_TEXT = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"
 
@@ -39,7 +39,7 @@ def blocks(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, by
         if block:
             _check_text(block, name, line)
             yield line, block
-            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            line += Marks.of(block, ord("\n")).count()
         _check_length(rest, name, line)
 
 
@@ -52,8 +52,7 @@ def _pieces(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
         file: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if is_gzipped(path) else raw
         position, last = 0, b"\n"
         try:
-            while piece := file.read(BLOCK_BYTES):
-                piece += file.readline(2**16)
+            while piece := _piece(file, file is raw and raw.seekable()):
                 last, end = piece[-1:], raw.tell() if raw.seekable() else position + len(piece)
                 on_bytes(end - position)
                 position = end
@@ -62,6 +61,16 @@ def _pieces(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
             raise ValueError(f"{path} is cut short, damaged or not gzip: {error}.") from None
     if last != b"\n":
         yield b"\n"
+
+
+def _piece(file: IO[bytes] | gzip.GzipFile, can_seek: bool) -> bytes:
+    if not can_seek:
+        return file.read(BLOCK_BYTES) + file.readline(_LOOK_AHEAD)
+    start = file.tell()
+    file.seek(start + BLOCK_BYTES)
+    to_line_end = len(file.readline(_LOOK_AHEAD))
+    file.seek(start)
+    return file.read(BLOCK_BYTES + to_line_end)
 
 
 def _whole_lines(data: bytes) -> tuple[bytes, bytes]:

@@ -125,7 +125,8 @@ def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: A
     def padded(array: Any, length: int, dtype: Any, fill: Any) -> Any:
         if array is None:
             return xp.full(length, fill, dtype)
-        return xp.concatenate([array, xp.full(length - len(array), fill, dtype)], dtype=dtype)
+        padding = xp.broadcast_to(xp.array(fill, dtype), length - len(array))
+        return xp.concatenate([array, padding], dtype=dtype)
 
     return Block(
         padded(rows._indices, num_entries, np.int32, 0),

@@ -20,7 +20,9 @@ def repeats_in_table(indices: np.ndarray) -> np.ndarray:
     ordered = np.sort(indices, axis=1).ravel()
     repeats, width = np.zeros(len(indices), bool), indices.shape[1]
     # Flat, since NumPy is slow along a short last axis.
-    later = np.flatnonzero((ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)) + 1
+    equal = ordered[1:] == ordered[:-1]
+    equal &= ordered[1:] >= 0
+    later = np.flatnonzero(equal) + 1
     repeats[later[later % width > 0] // width] = True
     return repeats
 

@@ -106,7 +106,7 @@ class SparseRows:
             return rows._based_on(base_margins)
 
         present = indices >= 0
-        offsets = np.concatenate([[0], np.cumsum(np.count_nonzero(present, axis=1))])
+        offsets = np.concatenate([[0], np.einsum("rk->r", present, dtype=np.int32).cumsum()])
         values = None if values is None else values[present]
         repeating = repeats.repeats_in_table(indices)
         rows = cls._from_ragged(indices[present], values, offsets, y, weights, repeating)

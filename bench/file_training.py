@@ -1,0 +1,125 @@
+"""`optax-ext train` beside Vowpal Wabbit, as whole processes, from text to a saved model.
+
+python bench/file_training.py [--rows N] [--rounds N]
+
+It writes about 900 bytes for each row to the temporary folder.
+"""
+
+import argparse
+import gzip
+import json
+import re
+import shutil
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import synthetic
+from timing import print_setup
+
+OURS = [str(Path(sys.executable).with_name("optax-ext")), "train", "--json", "--save", "model"]
+TABLE = ["--no-header", "--label", "0"]
+ONE = ["--l1", "1", "--l2", "1"]
+SIXTEEN = ["--l1", "0.1,1,10,100", "--learning-rate", "0.03,0.1,0.3,1", "--l2", "1"]
+VW = [
+    *[sys.executable, "-m", "vowpalwabbit", "-d", "large.vw", "-f", "vw.model", "-b", "20", *ONE],
+    *["--ftrl", "--ftrl_alpha", "0.1", "--ftrl_beta", "1", "--loss_function", "logistic"],
+]
+# A child's peak starts from its parent's size, so the command is started by a small process.
+MEASURING = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print("peak", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def write(folder, name, num_rows):
+    """The same rows in each format. Vowpal Wabbit's has the shortest names that tell them apart."""
+    clicks = synthetic.Clicks(2**20)
+    words = (pl.lit(string.ascii_letters[at]) + pl.col(str(at)) for at in range(39))
+    line = pl.concat_str(
+        pl.col("label") * 2 - 1, pl.lit("|"), *words, separator=" ", ignore_nulls=True
+    )
+    tsv = folder / f"{name}.tsv"
+    with tsv.open("wb") as table, (folder / f"{name}.vw").open("wb") as vw:
+        for start in range(0, num_rows, 250_000):
+            frame = clicks.table(min(250_000, num_rows - start))
+            frame.write_csv(table, separator="\t", include_header=False)
+            frame.select(line).write_csv(vw, include_header=False, quote_style="never")
+    scan = pl.scan_csv(tsv, separator="\t", has_header=False, infer_schema=False)
+    scan.sink_parquet(folder / f"{name}.parquet")
+    with tsv.open("rb") as plain, gzip.open(folder / f"{name}.tsv.gz", "wb", 1) as packed:
+        shutil.copyfileobj(plain, packed)
+
+
+def run(folder, command, piped=None):
+    """`(seconds, peak megabytes, progressive loss)`."""
+    start = time.perf_counter()
+    feeder = piped and subprocess.Popen(["cat", piped], cwd=folder, stdout=subprocess.PIPE)
+    output = subprocess.check_output(
+        [sys.executable, "-S", "-c", MEASURING, *command],
+        cwd=folder,
+        stdin=feeder and feeder.stdout,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    seconds = time.perf_counter() - start
+    if feeder:
+        feeder.wait()
+    peak = int(re.search(r"^peak (\d+)", output, re.MULTILINE)[1]) / 1024
+    if command is VW:
+        return seconds, peak, float(re.search(r"average loss = (\S+)", output)[1])
+    return seconds, peak, json.loads(re.search(r"^\{.*", output, re.MULTILINE)[0])["loss"]
+
+
+def ours(name):
+    return {
+        "TSV": ([*OURS, f"{name}.tsv", *TABLE, *ONE],),
+        "TSV, gzip": ([*OURS, f"{name}.tsv.gz", *TABLE, *ONE],),
+        "TSV, pipe": ([*OURS, "-", "--format", "tsv", *TABLE, *ONE], f"{name}.tsv"),
+        "Parquet": ([*OURS, f"{name}.parquet", *TABLE, *ONE],),
+        "Vowpal Wabbit's text": ([*OURS, f"{name}.vw", *ONE],),
+        "TSV, 16 settings": ([*OURS, f"{name}.tsv", *TABLE, *SIXTEEN],),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    print_setup("polars", "vowpalwabbit")
+    contenders = {"Vowpal Wabbit itself": (VW,), **ours("large")}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write(folder, "large", arguments.rows)
+        write(folder, "small", arguments.rows // 10)
+        results = {name: [] for name in contenders}
+        for _ in range(arguments.rounds):
+            for name, contender in contenders.items():
+                results[name].append(run(folder, *contender))
+        small = {name: run(folder, *contender)[1] for name, contender in ours("small").items()}
+
+    peer_seconds, _, peer_loss = min(results["Vowpal Wabbit itself"])
+    print(f"{arguments.rows:,} synthetic rows. Growth is of peak memory, from a tenth of the rows.")
+    print(f"{'':22}{'best s':>8}{'worst s':>9}{'speed':>7}{'loss':>10}{'peak MB':>9}{'growth':>8}")
+    for name, runs in results.items():
+        seconds, peaks, losses = np.array(runs).T
+        if "16" not in name:
+            np.testing.assert_allclose(losses, peer_loss, atol=5e-4, err_msg=name)
+        growth = f"{peaks.max() / small[name]:8.2f}" if name in small else ""
+        print(
+            f"{name:22}{seconds.min():8.1f}{seconds.max():9.1f}{peer_seconds / seconds.min():7.2f}"
+            f"{losses[0]:10.5f}{peaks.max():9.0f}{growth}"
+        )
+    cost = min(results["TSV, 16 settings"])[0] / min(results["TSV"])[0]
+    print(f"16 settings cost {cost:.2f} times one")
+
+
+if __name__ == "__main__":
+    main()

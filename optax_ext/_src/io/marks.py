@@ -1,0 +1,42 @@
+"""Where a byte stands in a block of text, as one bit for each byte.
+
+A block is larger than the processor's cache, and so is an array of booleans for it. Bits are not.
+"""
+
+from typing import Self
+
+import numpy as np
+
+_AT_ONCE = 2**18
+
+
+class Marks:
+    def __init__(self, size: int) -> None:
+        # With room for the position past the end.
+        self._words = np.zeros(size // 64 + 1, "<u8")
+
+    @classmethod
+    def of(cls, text: bytes, byte: int, among: np.ndarray | None = None) -> Self:
+        """`among` has a boolean for each byte, and leaves some out."""
+        marks, data = cls(len(text)), np.frombuffer(text, np.uint8)
+        for start in range(0, len(data), _AT_ONCE):
+            found = data[start : start + _AT_ONCE] == byte
+            if among is not None:
+                found &= among[start : start + _AT_ONCE]
+            packed = np.packbits(found, bitorder="little")
+            marks._words.view(np.uint8)[start // 8 :][: len(packed)] = packed
+        return marks
+
+    def count(self) -> int:
+        return int(np.bitwise_count(self._words).sum())
+
+    def count_before(self, positions: np.ndarray) -> np.ndarray:
+        word, bit = np.divmod(positions.astype(np.uint64), 64)
+        through = np.bitwise_count(self._words).cumsum(dtype=np.int64)[word]
+        return through - np.bitwise_count(self._words[word] >> bit)
+
+    def positions(self) -> np.ndarray:
+        packed = self._words.view(np.uint8)
+        occupied = np.flatnonzero(packed != 0)
+        bits = np.flatnonzero(np.unpackbits(packed[occupied], bitorder="little").view(bool))
+        return occupied[bits >> 3] << 3 | bits & 7

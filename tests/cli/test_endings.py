@@ -1,0 +1,79 @@
+"""Signals, closed pipes and full disks, in real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import optax_ext as ox
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
+MAIN = "from optax_ext._src.cli import main; main()"
+
+
+@pytest.fixture
+def start(tmp_path):
+    (tmp_path / "log.csv").write_text(
+        "label,x\n" + "".join(f"{at % 2},{at}\n" for at in range(50_000))
+    )
+    processes = []
+
+    def start(arguments, before=""):
+        # A test run in the background inherits an ignored SIGINT.
+        script = f"import signal; signal.signal(2, signal.default_int_handler); {before}{MAIN}"
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        command = [sys.executable, "-c", script, *arguments.split()]
+        processes.append(subprocess.Popen(command, cwd=tmp_path, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+def wait_for(folder, pattern, process):
+    deadline = time.monotonic() + 120
+    while not list(folder.glob(pattern)):
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_wait_for_input_quietly(number, start, tmp_path):
+    process = start("train - --format csv --predictions out")
+    wait_for(tmp_path, ".out.*", process)
+    time.sleep(0.2)
+    process.send_signal(number)
+    assert (process.wait(60), process.stderr.read()) == (-number, b"")
+    assert os.listdir(tmp_path) == ["log.csv"]
+
+
+def test_a_kill_during_a_save_leaves_the_last_model_whole(start, tmp_path):
+    process = start("train log.csv --passes 1000 --save model --save-every 1000")
+    wait_for(tmp_path, "model", process)
+    wait_for(tmp_path, ".model.*", process)
+    process.kill()
+    process.wait(60)
+    rows = int(ox.io.load(tmp_path / "model").state.num_rows)
+    assert rows > 0
+    assert rows % 1000 == 0
+
+
+def test_a_full_disk_leaves_the_last_model_and_a_closed_pipe_is_quiet(start, tmp_path):
+    ox.io.train(tmp_path / "log.csv", ox.ftrl(0.1), save=tmp_path / "model")
+    before = (tmp_path / "model").read_bytes()
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)); "
+    process = start("train log.csv --resume model --save model", limit)
+    assert process.communicate(timeout=120)[1] == b"Error: model: cannot write: File too large.\n"
+    assert (tmp_path / "model").read_bytes() == before
+    assert sorted(os.listdir(tmp_path)) == ["log.csv", "model"]
+
+    process = start("predict model log.csv")
+    assert 0 < float(process.stdout.readline()) < 1
+    process.stdout.close()
+    assert process.stderr.read() == b""
