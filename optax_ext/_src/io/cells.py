@@ -8,11 +8,11 @@ import decimal
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io.marks import Marks
+from optax_ext._src.io import marks
 from optax_ext._src.sparse.rows import RowError
 
 _RESPELT = {
-    **dict.fromkeys(["", "NaN", "nan", "NAN"]),
+    **dict.fromkeys(["NaN", "nan", "NAN"], ""),
     **dict.fromkeys(["True", "TRUE"], "true"),
     **dict.fromkeys(["False", "FALSE"], "false"),
     "-0": "0",
@@ -27,10 +27,9 @@ _NO_NUMBER = ["", "nan", "na", "n/a", "#n/a", "null", "none", r"\n"]
 
 def are_clean(records: bytes, separator: str) -> bool:
     """True only if no cell of this CSV text needs `categories`. It takes a tenth of the time."""
-    rare = set(b'"\0\t\v\f') - {ord(separator)}
-    if any(byte in records for byte in rare) or not records.isascii():
-        return False
-    if records.startswith((b" ", b"-0")):
+    rare = set('"\0\t\v\f') - {separator}
+    present = marks.occurring(records, {*rare, *" .+-", *(word[0] for word in _RESPELT)})
+    if present & rare or not marks.is_ascii(records) or records.startswith((b" ", b"-0")):
         return False
     edge = rf"[\x{ord(separator):02x}\n]"
     # Each starts with a few fixed bytes, which lets the search skip along. It is searched for
@@ -41,8 +40,8 @@ def are_clean(records: bytes, separator: str) -> bool:
         ("+", rf"[eE]\+[0-9]+{edge}"),
         *((word[0], word) for word in _RESPELT if word.isalpha()),
     ]
-    needed = [pattern for byte, pattern in patterns if ord(byte) in records]
-    if b"-" in records and (needed or _may_follow_a_minus(records)):
+    needed = [pattern for byte, pattern in patterns if byte in present]
+    if "-" in present and (needed or _may_follow_a_minus(records)):
         needed += [f"[eE]-[0-9]+{edge}", f"{edge}-0{edge}"]
     return not (needed and pl.Series([records]).cast(pl.String).str.contains("|".join(needed))[0])
 
@@ -50,12 +49,12 @@ def are_clean(records: bytes, separator: str) -> bool:
 def _may_follow_a_minus(records: bytes) -> bool:
     """Whether `e-` or `-0` occurs. Logs are full of −1, and this spares them the search."""
     data = np.frombuffer(records, np.uint8)
-    signs = Marks.of(records, ord("-")).positions()
+    signs = marks.Marks.of(records, ord("-")).positions()
     return bool(((data[signs - 1] | 32 == ord("e")) | (data[signs + 1] == ord("0"))).any())
 
 
 def categories(frame: pl.DataFrame) -> pl.DataFrame:
-    """The text to hash, or null for a cell that is no feature."""
+    """The text to hash, which is empty for a cell that is no feature."""
     texts = frame.select(_text(pl.nth(at), dtype) for at, dtype in enumerate(frame.dtypes))
     # Cleaning costs 20 times the hash, so it is spent on the distinct cells of suspect columns.
     suspect = texts.select(
@@ -67,12 +66,12 @@ def categories(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def _text(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-    text = column.cast(pl.String)
+    text = column.cast(pl.String).fill_null("")
     return text.str.replace("e([0-9])", "e+$1") if dtype.is_float() else text
 
 
 def _cleaned(text: pl.Series) -> pl.Series:
-    distinct = text.drop_nulls().unique()
+    distinct = text.unique()
     clean = distinct.str.strip_chars().str.normalize("NFC")
     scientific = clean.filter(clean.str.contains(_SCIENTIFIC)).unique()
     written_out = [format(decimal.Decimal(number).normalize(), "f") for number in scientific]
@@ -86,7 +85,7 @@ def numbers(column: pl.Series, what: str) -> np.ndarray:
         return column.cast(pl.Float64).to_numpy()
     text = column.cast(pl.String)
     parsed = text.cast(pl.Float64, strict=False)
-    if parsed.null_count() > text.null_count():
+    if parsed.null_count() > text.null_count() + (text == "").sum():
         word = text.str.strip_chars().str.to_lowercase()
         word = word.replace(dict.fromkeys(_NO_NUMBER) | {"true": "1", "false": "0"})
         parsed = word.cast(pl.Float64, strict=False)

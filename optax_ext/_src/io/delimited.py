@@ -29,7 +29,7 @@ def blocks(
             limits.check_columns(width, source)
             # First, since a title or a wrong separator shows here, and would garble the header.
             _check_widths(block.only(~blank), first, source)
-            names = [name or "" for name in _parsed(first).row(0)] if header else None
+            names = list(_parsed(first).row(0)) if header else None
             if not finder.is_for_a_model:
                 _refuse_data_as_header(names, features, source)
             hasher = Hasher(
@@ -71,6 +71,7 @@ def _parsed(block: Records) -> pl.DataFrame:
         separator=block.separator,
         schema=dict.fromkeys(names, pl.String),
         quote_char='"' if b'"' in block.text else None,
+        empty_string_is_null=False,  # Nulls would slow the hash by a third.
         raise_if_empty=False,
     )
     if LITERAL_QUOTE in block.text:

@@ -1,5 +1,6 @@
 """Typed tables as hashed rows: Parquet files, and Polars and pandas frames."""
 
+import contextlib
 import datetime
 import numbers
 import sys
@@ -15,7 +16,7 @@ from optax_ext._src.io.layout import Layout
 from optax_ext._src.io.schema import ColumnFinder
 from optax_ext._src.io.tables import Hasher
 
-BLOCK_CELLS = 2**20
+BLOCK_CELLS = 2**21
 # Types with no one text that every program would give them.
 _WITHOUT_TEXT = (pl.Object, pl.Binary, pl.Duration, pl.Datetime, pl.Time)
 _WITH_TEXT = (str, numbers.Number, np.bool_)
@@ -75,21 +76,35 @@ def parquet_blocks(
     num_features: int,
     on_bytes: Callable[[float], Any],
 ) -> Iterator[Unparsed]:
-    try:
+    with _in_errors(path):
         scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
-        stored = enumerate(scan.collect_schema().items())
-        columns = [(at, name, dtype) for at, (name, dtype) in stored if _is_data(name)]
-        names = [name for _, name, _ in columns]
-        layout = finder.find(str(path), len(names), names if header else None)
-        _check_types({str(at): columns[at][2] for at in layout.used()}, names, str(path))
-        hasher, start = Hasher(layout, finder.purpose, num_features), 1
-        row_bytes = path.stat().st_size / max(scan.select(pl.len()).collect().item(), 1)
-        scan = scan.select(pl.nth(columns[at][0]).alias(str(at)) for at in layout.used() or {0})
-        for part in scan.collect_batches(chunk_size=_block_rows(layout)):
-            on_bytes(part.height * row_bytes)
-            yield hasher.chunks(part, Places.of(f"{path}, row", start + np.arange(part.height)))
-            start += part.height
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        schema, num_rows = scan.collect_schema(), scan.select(pl.len()).collect().item()
+    columns = [
+        (at, name, dtype) for at, (name, dtype) in enumerate(schema.items()) if _is_data(name)
+    ]
+    names = [name for _, name, _ in columns]
+    layout = finder.find(str(path), len(names), names if header else None)
+    _check_types({str(at): columns[at][2] for at in layout.used()}, names, str(path))
+    hasher, size = Hasher(layout, finder.purpose, num_features), _block_rows(layout)
+    scan = scan.select(pl.nth(columns[at][0]).alias(str(at)) for at in layout.used())
+
+    # By slices, since Polars' own batches read ahead by a share of the file.
+    def block(start: int, stop: int) -> Unparsed:
+        with _in_errors(path):
+            part = scan.slice(start, stop - start).collect()
+        yield from hasher.chunks(part, Places.of(f"{path}, row", np.arange(start, stop) + 1))
+
+    for start in range(0, num_rows, size):
+        stop = min(start + size, num_rows)
+        on_bytes(path.stat().st_size * (stop - start) / num_rows)
+        yield block(start, stop)
+
+
+@contextlib.contextmanager
+def _in_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{path} is cut short, damaged or not Parquet: {cause}.") from None
 

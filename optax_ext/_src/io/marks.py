@@ -1,6 +1,7 @@
-"""Where a byte stands in a block of text, as one bit for each byte.
+"""Searches a block of text for single bytes.
 
-A block is larger than the processor's cache, and so is an array of booleans for it. Bits are not.
+A block is larger than the processor's cache, so it is gone over in parts, and a result is kept as
+one bit for each byte.
 """
 
 from typing import Self
@@ -8,6 +9,19 @@ from typing import Self
 import numpy as np
 
 _AT_ONCE = 2**18
+
+
+def is_ascii(text: bytes) -> bool:
+    """Unlike `bytes.isascii`, it lets other threads run."""
+    return bool(np.frombuffer(text, np.uint8).max(initial=0) < 128)
+
+
+def occurring(text: bytes, characters: set[str]) -> set[str]:
+    """Which of these ASCII characters the text has."""
+    found: set[str] = set()
+    for start in range(0, len(text), _AT_ONCE):
+        found |= {c for c in characters - found if text.find(ord(c), start, start + _AT_ONCE) >= 0}
+    return found
 
 
 class Marks:

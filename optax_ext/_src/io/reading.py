@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from optax_ext._src.io import ahead, delimited, frames, libsvm, records, sources, text, vw
+from optax_ext._src.io import ahead, delimited, frames, libsvm, records, sources, text, vw, words
 from optax_ext._src.io.chunks import Chunk, Unparsed
 from optax_ext._src.io.features import Features
 from optax_ext._src.io.schema import ColumnFinder, Purpose, Schema
@@ -85,7 +85,9 @@ class Reader:
 
     def _blocks_of(self, file: File, on_progress: _OnProgress) -> Iterator[Unparsed]:
         features, finder, (path, dialect, _) = self.features, self._finder, file
-        size, purpose, texts = features.num_features, self._purpose, text.blocks(path, on_progress)
+        size, purpose = features.num_features, self._purpose
+        block_bytes = text.BLOCK_BYTES if dialect.kind == "table" else words.BLOCK_BYTES
+        texts = text.blocks(path, block_bytes, on_progress)
         match dialect.format:
             case "parquet":
                 return frames.parquet_blocks(path, dialect.header, finder, size, on_progress)

@@ -26,13 +26,11 @@ class Hasher:
         self._numbers = [at for at in needed if layout.roles[at] in ("numeric", "bucket")]
         self._categories = [at for at in needed if layout.roles[at] in ("category", "ignore")]
         self._seeds = terms.hashes_of(pl.Series(layout.names, dtype=pl.String)).tolist()
-        # No text is known to hash to 0, which leaves that for a cell that is no feature.
-        self._hashes = [
-            terms.xxh3(pl.col(str(at)), self._seeds[at]).fill_null(0) for at in self._categories
-        ]
-        self._numeric_hashes = {
-            at: terms.hashes_of(pl.Series([""]), self._seeds[at]) for at in layout.all("numeric")
-        }
+        self._hashes = [terms.xxh3(pl.col(str(at)), self._seeds[at]) for at in self._categories]
+        # Of the empty text: a numeric column's one feature, and in another a cell that is none.
+        hashes = (terms.xxh3(pl.lit(""), self._seeds[at]).alias(str(at)) for at in needed)
+        self._empty = dict(zip(needed, pl.select(hashes).to_numpy().ravel(), strict=True))
+        self._has_values = "numeric" in layout.roles
 
     def chunks(self, frame: pl.DataFrame, places: Places, is_clean: bool = False) -> Unparsed:
         """Each column of `frame` is named by its position in the layout, and may be left out."""
@@ -52,7 +50,7 @@ class Hasher:
         found += [terms.crossed([of_column[at] for at in cross]) for cross in self._crosses]
 
         indices = np.empty((len(found), len(places.numbers)), np.int32)
-        values = np.ones(indices.shape) if self._numeric_hashes else None
+        values = np.ones(indices.shape) if self._has_values else None
         for at, term in enumerate(found):
             indices[at] = term.indices(self._num_features)
             if values is not None and term.values is not None:
@@ -76,18 +74,19 @@ class Hasher:
             def names(rows: np.ndarray) -> pl.Series:
                 return f"{self._name(at)}=" + texts[str(at)].gather(rows)
 
-            return Term(hashes, None, names, hashes != 0)
+            return Term(hashes, None, names, hashes != self._empty[at])
 
-        for at, hashes in zip(self._categories, texts.select(self._hashes), strict=True):
+        hashed = texts.lazy().select(self._hashes).collect(engine="in-memory")
+        for at, hashes in zip(self._categories, hashed, strict=True):
             yield at, term(at, hashes.to_numpy())
 
     def _number_term(self, column: pl.Series, at: int) -> Term:
         what, name = f"column {self.layout.shown(at)!r}", self._name(at)
         numbers = cells.numbers(column, what)
-        if at not in self._numeric_hashes:
+        if self.layout.roles[at] == "bucket":
             refuse(np.isinf(numbers), numbers, "has the value {}, which no bucket holds")
             return buckets.bucketed(numbers, name, self._seeds[at])
-        hashes = np.broadcast_to(self._numeric_hashes[at], numbers.shape)
+        hashes = np.broadcast_to(self._empty[at], numbers.shape)
         return Term(
             hashes, numbers, lambda rows: pl.repeat(name, len(rows), eager=True), ~np.isnan(numbers)
         )

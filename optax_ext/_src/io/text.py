@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from optax_ext._src.io import limits
-from optax_ext._src.io.marks import Marks
+from optax_ext._src.io.marks import Marks, is_ascii
 
-BLOCK_BYTES = 2**23
+BLOCK_BYTES = 2**23  # At most. A table's block has a cost for each column, which size hides.
 _LOOK_AHEAD = 2**16
 STANDARD_INPUT = Path("-")
 _NOT_TEXT = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"
@@ -26,13 +26,13 @@ def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def blocks(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, bytes]]:
+def blocks(path: Path, size: int, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, bytes]]:
     """Each block's first line number and its UTF-8, in which every line ends in `\\n`.
 
     `on_bytes` hears how much more of the file has been read.
     """
     name, line, rest = name_of(path), 1, b""
-    for piece in _pieces(path, on_bytes):
+    for piece in _pieces(path, min(size, BLOCK_BYTES), on_bytes):
         block, rest = _whole_lines(rest + piece)
         block = block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
         _check_length(block, name, line)
@@ -43,7 +43,7 @@ def blocks(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, by
         _check_length(rest, name, line)
 
 
-def _pieces(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
+def _pieces(path: Path, size: int, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
     """The bytes, mostly cut at a line's end, which spares a copy. They end in a newline."""
     opened: Any = (
         contextlib.nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb")
@@ -52,7 +52,7 @@ def _pieces(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
         file: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if is_gzipped(path) else raw
         position, last = 0, b"\n"
         try:
-            while piece := _piece(file, file is raw and raw.seekable()):
+            while piece := _piece(file, size, file is raw and raw.seekable()):
                 last, end = piece[-1:], raw.tell() if raw.seekable() else position + len(piece)
                 on_bytes(end - position)
                 position = end
@@ -63,14 +63,14 @@ def _pieces(path: Path, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
         yield b"\n"
 
 
-def _piece(file: IO[bytes] | gzip.GzipFile, can_seek: bool) -> bytes:
+def _piece(file: IO[bytes] | gzip.GzipFile, size: int, can_seek: bool) -> bytes:
     if not can_seek:
-        return file.read(BLOCK_BYTES) + file.readline(_LOOK_AHEAD)
+        return file.read(size) + file.readline(_LOOK_AHEAD)
     start = file.tell()
-    file.seek(start + BLOCK_BYTES)
+    file.seek(start + size)
     to_line_end = len(file.readline(_LOOK_AHEAD))
     file.seek(start)
-    return file.read(BLOCK_BYTES + to_line_end)
+    return file.read(size + to_line_end)
 
 
 def _whole_lines(data: bytes) -> tuple[bytes, bytes]:
@@ -95,7 +95,7 @@ def _check_length(data: bytes, name: str, first_line: int) -> None:
 def _check_text(block: bytes, name: str, first_line: int) -> None:
     position = block.find(b"\0")
     try:
-        if not block.isascii():
+        if not is_ascii(block):
             block.decode()
     except UnicodeDecodeError as error:
         position = error.start

@@ -13,6 +13,7 @@ from optax_ext._src.io import cells, limits, terms, words
 from optax_ext._src.io.chunks import Chunk, Places, Unparsed
 from optax_ext._src.io.features import Features, named
 from optax_ext._src.io.layout import listed
+from optax_ext._src.io.marks import Marks
 from optax_ext._src.io.schema import Purpose
 from optax_ext._src.io.terms import Term
 from optax_ext._src.sparse.repeats import ranges, rows_of_entries
@@ -27,7 +28,7 @@ class _Heads(NamedTuple):
 
     y: np.ndarray | None
     weights: np.ndarray | None
-    base_margins: np.ndarray | None
+    base_margins: np.ndarray  # Even if all are 0, so that every block runs the same machine code.
     tags: pl.Series
 
 
@@ -60,6 +61,8 @@ def chunks(
             raise RowError(row, "has no |, which stands before the features")
         heads = _heads(before, purpose)
         after = after.str.replace_all("\t", " ", literal=True) if b"\t" in block else after
+        if _has_a_touching_bar(block):
+            after = after.str.replace_all("|", " |", literal=True)
         everything, namespaces, sizes = _features(after, has_values=b":" in block)
 
         def are_in(*names: object) -> np.ndarray:
@@ -78,6 +81,11 @@ def chunks(
         yield _chunk(found, heads, part, places.cut(part), features.num_features)
 
 
+def _has_a_touching_bar(block: bytes) -> bool:
+    before = Marks.of(block, ord("|")).positions() - 1
+    return bool((np.frombuffer(block, np.uint8)[before] != ord(" ")).any())
+
+
 def _heads(heads: pl.Series, purpose: Purpose) -> _Heads:
     # Vowpal Wabbit drops what stands before a tab, where a reader would take it for the label.
     for row in heads.str.contains(r"\t\s*\S").arg_true():
@@ -90,26 +98,23 @@ def _heads(heads: pl.Series, purpose: Purpose) -> _Heads:
         raise RowError(row, "has more than a label, a weight, a base and a tag before the first |")
     label, weight, base = (numbers.list.get(at, null_on_oob=True) for at in range(3))
 
-    def optional(column: pl.Series, what: str, default: str) -> np.ndarray | None:
+    def optional(column: pl.Series, what: str, default: int) -> np.ndarray:
         if column.null_count() == len(column):
-            return None
-        return cells.required_numbers(column.fill_null(default), what)
+            return np.full(len(column), default, float)
+        return cells.required_numbers(column.fill_null(str(default)), what)
 
     y = weights = None
     if purpose.needs_label or (purpose is Purpose.READ and label.null_count() < len(label)):
         for row in label.is_null().arg_true():
             hint = ": a word that touches the | is a tag" if touching[row] else ""
             raise RowError(row, f"has no label{hint}")
-        y, weights = cells.required_numbers(label, "label"), optional(weight, "weight", "1")
-    return _Heads(y, weights, optional(base, "base margin", "0"), quoted.fill_null(touching))
+        y, weights = cells.required_numbers(label, "label"), optional(weight, "weight", 1)
+    return _Heads(y, weights, optional(base, "base margin", 0), quoted.fill_null(touching))
 
 
 def _features(bodies: pl.Series, has_values: bool) -> tuple[_Group, pl.Series, np.ndarray]:
     """Every feature. Also the name of each namespace that is opened, and how many it holds."""
-    spaced = "|" + bodies.str.replace_all("|", " |", literal=True).str.replace_all(
-        "  |", " |", literal=True
-    )
-    tokens, offsets = words.split(spaced)
+    tokens, offsets = words.split("|" + bodies)
     opens = tokens.str.starts_with("|")
     starts = opens.arg_true().to_numpy().astype(np.int64)
     sizes = np.diff(starts, append=len(tokens)) - 1

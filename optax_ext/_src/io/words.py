@@ -5,6 +5,7 @@ import polars as pl
 
 from optax_ext._src.io.chunks import Places
 
+BLOCK_BYTES = 2**22  # Words take many times their text, and are gone over many times.
 _FOLD = 2**30  # The largest table. It divides 10³⁰, so a number's last 30 digits decide.
 
 

@@ -53,7 +53,7 @@ class Block(NamedTuple):
     offsets: Any  # One more than the rows. Padding rows are empty.
     y: Any
     weights: Any
-    base_margins: Any
+    base_margins: Any  # None where the rows have none, which keeps them out of the loop.
     size: Any  # How many rows are not padding.
 
 
@@ -126,6 +126,8 @@ def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: A
         if array is None:
             return xp.full(length, fill, dtype)
         padding = xp.broadcast_to(xp.array(fill, dtype), length - len(array))
+        if xp is np:
+            return np.concatenate([array, padding], out=_aligned(length, dtype))
         return xp.concatenate([array, padding], dtype=dtype)
 
     return Block(
@@ -134,9 +136,16 @@ def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: A
         padded(rows._offsets, num_rows + 1, np.int32, len(rows._indices)),
         padded(rows.y, num_rows, dtype, 1),
         padded(rows.weights, num_rows, dtype, 1),
-        padded(rows.base_margins, num_rows, dtype, 0),
+        None if rows.base_margins is None else padded(rows.base_margins, num_rows, dtype, 0),
         np.int32(len(rows)),
     )
+
+
+def _aligned(length: int, dtype: Any) -> np.ndarray:
+    """An empty array at a multiple of 64 bytes, which XLA on a CPU reads in place."""
+    size = length * np.dtype(dtype).itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype)
 
 
 def window(span: Block, first: Array, plan: Plan) -> Block:
@@ -149,9 +158,10 @@ def window(span: Block, first: Array, plan: Plan) -> Block:
         lax.dynamic_slice_in_dim(span.indices, start, plan.room),
         lax.dynamic_slice_in_dim(span.values, start, plan.room),
         jnp.minimum(ends, ends[size]) - start,
-        lax.dynamic_slice_in_dim(span.y, first, plan.rows),
-        lax.dynamic_slice_in_dim(span.weights, first, plan.rows),
-        lax.dynamic_slice_in_dim(span.base_margins, first, plan.rows),
+        *jax.tree.map(
+            lambda of_rows: lax.dynamic_slice_in_dim(of_rows, first, plan.rows),
+            (span.y, span.weights, span.base_margins),
+        ),
         size,
     )
 

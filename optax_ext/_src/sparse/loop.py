@@ -113,8 +113,10 @@ def _margins(rule: Rule, state: LearnerState, block: Block) -> Array:
         num_segments=len(block.y),
         indices_are_sorted=True,
     )
-    base_margins = block.base_margins.reshape(-1, *values.shape[1:])
-    return margins + read_intercept(rule, state.intercept, state.clock) + base_margins
+    margins += read_intercept(rule, state.intercept, state.clock)
+    if block.base_margins is not None:
+        margins += block.base_margins.reshape(-1, *values.shape[1:])
+    return margins
 
 
 @compiled(static_argnums=0)

@@ -15,6 +15,29 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
 
+def offsets_of(present: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.einsum("rk->r", present, dtype=np.int32).cumsum()])
+
+
+def counted(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """Each row's distinct indices from 0, how often they occur (None if once), and offsets.
+
+    With no values to carry along, the sort that finds repeats also puts absent entries together.
+    """
+    ordered, width = np.sort(indices, axis=1), indices.shape[1]
+    kept, flat = ordered >= 0, ordered.ravel()
+    later = np.flatnonzero((flat[1:] == flat[:-1]) & kept.ravel()[1:]) + 1
+    row, column = np.divmod(later[later % width > 0], width)
+    kept[row, column] = False
+    distinct, offsets = ordered[kept], offsets_of(kept)
+    if not len(row):
+        return distinct, None, offsets
+    rows, which = np.unique(row, return_inverse=True)
+    counts = np.ones(len(distinct), np.float32)
+    np.add.at(counts, offsets[row] + kept[rows].cumsum(axis=1)[which, column] - 1, 1)
+    return distinct, counts, offsets
+
+
 def repeats_in_table(indices: np.ndarray) -> np.ndarray:
     """Which rows of a `(rows, k)` array repeat an index that is not negative."""
     ordered = np.sort(indices, axis=1).ravel()

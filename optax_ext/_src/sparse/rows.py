@@ -105,11 +105,11 @@ class SparseRows:
             rows = cls(indices.ravel(), values.ravel(), offsets, *labelled, _rounded_up(width))
             return rows._based_on(base_margins)
 
+        if values is None:
+            return cls._from_distinct(*repeats.counted(indices), y, weights)._based_on(base_margins)
         present = indices >= 0
-        offsets = np.concatenate([[0], np.einsum("rk->r", present, dtype=np.int32).cumsum()])
-        values = None if values is None else values[present]
-        repeating = repeats.repeats_in_table(indices)
-        rows = cls._from_ragged(indices[present], values, offsets, y, weights, repeating)
+        offsets, repeating = repeats.offsets_of(present), repeats.repeats_in_table(indices)
+        rows = cls._from_ragged(indices[present], values[present], offsets, y, weights, repeating)
         return rows._based_on(base_margins)
 
     @classmethod
@@ -139,16 +139,21 @@ class SparseRows:
         repeating: np.ndarray | None = None,
     ) -> Self:
         _check_size(len(indices))
-        if indices.max(initial=0) > _MOST:
-            fault = "has the index {}, above the largest table: fold it with % num_features"
-            refuse(indices > _MOST, indices, fault, offsets)
-        indices = indices.astype(np.int32)
+        indices = _narrowed(indices, offsets)
         if repeating is None:
             repeating = repeats.repeats_in_ragged(indices, offsets)
         are_counts = values is None
         indices, values, offsets = repeats.merge(indices, values, offsets, repeating)
         if values is not None and not are_counts:
             refuse(~np.isfinite(values), values, "has the value {}, which is not finite", offsets)
+        return cls._from_distinct(indices, values, offsets, y, weights)
+
+    @classmethod
+    def _from_distinct(
+        cls, indices: np.ndarray, values: Any, offsets: np.ndarray, y: Any, weights: Any
+    ) -> Self:
+        """It takes over `indices` and `values`."""
+        indices = indices if indices.dtype == np.int32 else _narrowed(indices, offsets)
         labelled = _labels_and_weights(y, weights, len(offsets) - 1)
         longest = _rounded_up(int(np.diff(offsets).max(initial=0)))
         return cls(indices, values, offsets.astype(np.int32), *labelled, longest)
@@ -225,6 +230,13 @@ def _check_size(entries: int) -> None:
         raise ValueError(
             f"SparseRows holds fewer than 2**31 entries, got {entries:,}: learn in chunks."
         )
+
+
+def _narrowed(indices: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    if indices.max(initial=0) > _MOST:
+        fault = "has the index {}, above the largest table: fold it with % num_features"
+        refuse(indices > _MOST, indices, fault, offsets)
+    return indices.astype(np.int32)
 
 
 def _rounded_up(length: int) -> int:

@@ -66,12 +66,12 @@ class Labels:
 
 def screened_entries(block: Block, num_features: int) -> Block:
     """Bad entries and base margins become NaN, which spoils a row's margin. Absent ones get 0."""
-    absent, largest = block.indices < 0, _largest(block.values.dtype)
+    absent, largest, base = block.indices < 0, _largest(block.values.dtype), block.base_margins
     usable = (block.indices < num_features) & (abs(block.values) <= largest)
     return block._replace(
         indices=jnp.where(absent, num_features, block.indices).astype(jnp.uint32),
         values=jnp.where(absent, 0, jnp.where(usable, block.values, jnp.nan)),
-        base_margins=jnp.where(abs(block.base_margins) <= largest, block.base_margins, jnp.nan),
+        base_margins=None if base is None else jnp.where(abs(base) <= largest, base, jnp.nan),
     )
 
 
@@ -87,5 +87,6 @@ def is_invalid(screened: Block, row: Array) -> Array:
     """Whether screening spoilt `row`."""
     position = jnp.arange(len(screened.values), dtype=jnp.int32)
     inside = (position >= screened.offsets[row]) & (position < screened.offsets[row + 1])
-    of_row = screened.weights[row] + screened.base_margins[row]
+    base = screened.base_margins
+    of_row = screened.weights[row] + (0 if base is None else base[row])
     return jnp.any(inside & jnp.isnan(screened.values)) | jnp.isnan(of_row)

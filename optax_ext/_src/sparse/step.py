@@ -89,7 +89,8 @@ def step(
     old, weights, sums = entries.loop(read, (old, weights, sums))
     bias = read_intercept(rule, intercept, clock)
     margins = (sums.sum(axis=0, keepdims=True) if single else sums) + bias
-    margins += of_batch(block.base_margins)
+    if block.base_margins is not None:
+        margins += of_batch(block.base_margins)
     slopes = loss.slope(margins, of_batch(block.y)).astype(table.dtype) * of_batch(block.weights)
     usable = jnp.isfinite(margins) & jnp.isfinite(slopes)
 
