@@ -8,6 +8,7 @@ It writes about 900 bytes for each row to the temporary folder.
 import argparse
 import gzip
 import json
+import os
 import re
 import shutil
 import string
@@ -94,11 +95,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print_setup("polars", "vowpalwabbit")
-    contenders = {"Vowpal Wabbit itself": (VW,), **ours("large")}
+    first_run = ["env", "JAX_ENABLE_COMPILATION_CACHE=false", *ours("large")["TSV"][0]]
+    contenders = {"Vowpal Wabbit itself": (VW,), "TSV, compiling": (first_run,), **ours("large")}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write(folder, "large", arguments.rows)
         write(folder, "small", arguments.rows // 10)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
+        for contender in ours("small").values():
+            run(folder, *contender)
         results = {name: [] for name in contenders}
         for _ in range(arguments.rounds):
             for name, contender in contenders.items():

@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+# The command would turn it on, in this process and in those that it starts.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 2)  # For the tests of sharding.
 if jax.__version_info__ < (0, 11):
     # The suite is nearly all compilation, which these halve. Newer versions run as a user's do.

@@ -2,6 +2,11 @@
 
 import functools
 import gc
+import os
+import platform
+import warnings
+
+import platformdirs
 
 import optax_ext as ox
 from optax_ext._src.cli import signals
@@ -9,6 +14,8 @@ from optax_ext._src.cli import signals
 
 @functools.cache
 def load_library() -> None:
+    # Blocks are parsed side by side already, and the learner needs a core.
+    os.environ.setdefault("POLARS_MAX_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
     # Modules live as long as the process, and searching them for garbage takes half a second.
     gc.disable()
     try:
@@ -17,3 +24,17 @@ def load_library() -> None:
         gc.freeze()
         gc.enable()
     signals.take_back()
+    _keep_compiled_code()
+
+
+def _keep_compiled_code() -> None:
+    """Spares later runs a second. `JAX_ENABLE_COMPILATION_CACHE=false` turns it off."""
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        # For each machine, since a home folder may be shared by different processors.
+        folder = platformdirs.user_cache_path("optax-ext") / platform.node()
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Without the cache a run is only slower.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -52,11 +52,11 @@ class Hasher:
         indices = np.empty((len(found), len(places.numbers)), np.int32)
         values = np.ones(indices.shape) if self._has_values else None
         for at, term in enumerate(found):
-            indices[at] = term.indices(self._num_features)
+            term.indices(self._num_features, out=indices[at])
             if values is not None and term.values is not None:
                 values[at] = term.values
         values = None if values is None else values.T
-        rows = SparseRows.from_indices(indices.T.copy(), y, values=values, weights=weights)
+        rows = SparseRows.from_indices(indices.T, y, values=values, weights=weights)
         return Chunk(rows._hashed_into(self._num_features), places, found)
 
     def _required(self, frame: pl.DataFrame, role: str) -> np.ndarray | None:

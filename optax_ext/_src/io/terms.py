@@ -24,9 +24,10 @@ class Term(NamedTuple):
         values = None if self.values is None else self.values[positions]
         return Term(self.hashes[positions], values, lambda at: self.names(positions[at]))
 
-    def indices(self, num_features: int) -> np.ndarray:
+    def indices(self, num_features: int, out: np.ndarray | None = None) -> np.ndarray:
         """Each feature's place in the table, or −1 for one that is absent."""
-        indices = self.hashes.astype(np.int32)
+        indices = np.empty(len(self.hashes), np.int32) if out is None else out
+        indices[:] = self.hashes
         indices &= num_features - 1
         if self.present is not None:
             indices |= self.present.view(np.int8) - 1

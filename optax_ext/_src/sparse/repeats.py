@@ -24,7 +24,8 @@ def counted(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndar
 
     With no values to carry along, the sort that finds repeats also puts absent entries together.
     """
-    ordered, width = np.sort(indices, axis=1), indices.shape[1]
+    ordered, width = np.array(indices, order="C"), indices.shape[1]
+    ordered.sort()
     kept, flat = ordered >= 0, ordered.ravel()
     later = np.flatnonzero((flat[1:] == flat[:-1]) & kept.ravel()[1:]) + 1
     row, column = np.divmod(later[later % width > 0], width)
@@ -40,7 +41,7 @@ def counted(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndar
 
 def repeats_in_table(indices: np.ndarray) -> np.ndarray:
     """Which rows of a `(rows, k)` array repeat an index that is not negative."""
-    ordered = np.sort(indices, axis=1).ravel()
+    ordered = np.sort(np.ascontiguousarray(indices)).ravel()
     repeats, width = np.zeros(len(indices), bool), indices.shape[1]
     # Flat, since NumPy is slow along a short last axis.
     equal = ordered[1:] == ordered[:-1]

@@ -1,5 +1,6 @@
-"""Signals, closed pipes and full disks, in real processes."""
+"""Signals, closed pipes, full disks and the compilation cache, in real processes."""
 
+import json
 import os
 import signal
 import subprocess
@@ -77,3 +78,19 @@ def test_a_full_disk_leaves_the_last_model_and_a_closed_pipe_is_quiet(start, tmp
     assert 0 < float(process.stdout.readline()) < 1
     process.stdout.close()
     assert process.stderr.read() == b""
+
+
+def test_compiled_code_is_kept_and_a_damaged_copy_does_no_harm(start, tmp_path, monkeypatch):
+    def run():
+        output, errors = start("train log.csv --json").communicate(timeout=120)
+        return json.loads(output)["loss"], errors
+
+    monkeypatch.delenv("JAX_ENABLE_COMPILATION_CACHE")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    first = run()
+    (kept,) = tmp_path.glob("**/optax-ext/*/*learn_span*")
+    assert run() == first
+    kept.write_bytes(kept.read_bytes()[:100])
+    assert run() == first
