@@ -1,7 +1,10 @@
 """Train, tune, resume, score and ask what mattered."""
 
+import io
 import itertools
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,11 +117,18 @@ def test_every_public_file_trains(name, command, data):
 
 
 def test_the_unlabelled_criteo_file_is_scored(command, data):
-    counts = ",".join(map(str, range(1, 14)))
-    flags = ["--no-header", "--label", 0, "--bucket", counts, "--l1", 1, "--save", "model"]
+    flags = ["--no-header", "--label", 0, "--bucket", "1..13", "--l1", 1, "--save", "model"]
     command("train", data / "clicks" / "criteo_train_10k.tsv.gz", *flags)
     output = command("predict", "model", data / "clicks" / "criteo_test_10k_unlabelled.tsv.gz")[1]
     predictions = np.array(output.splitlines(), float)
-    assert len(predictions) == 10_000
+    assert (len(predictions), ox.io.load("model").settings["bucket"]) == (10_000, [*range(1, 14)])
     assert predictions.mean() == pytest.approx(0.218, abs=0.03)  # The rate of clicks in training.
     assert predictions.std() > 0.1
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_predictions_on_standard_output_stand_alone(name, command, monkeypatch):
+    command("train", "log.csv", "--predictions", "out")
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    assert command("train", "log.csv", "--predictions", name) == (0, Path("out").read_text())
+    assert "progressive loss" in sys.stderr.getvalue()

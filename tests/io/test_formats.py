@@ -47,6 +47,8 @@ def test_every_kind_of_pandas_column_is_hashed_as_its_text():
     columns = {
         "mixed": (pd.Series([1.0, "a", np.nan], dtype=object), ["1", "a", None]),
         "category": (pd.Categorical([7, None, 9]), ["7", None, "9"]),
+        "rounded": (pd.Categorical(np.float32([0.1, 2, np.nan])), ["0.1", "2", None]),
+        "sparse": (pd.arrays.SparseArray([np.nan, 1.5, 0]), [None, "1.5", "0"]),
         "large": (pd.array([2**62 + 1, None, 0]), [str(2**62 + 1), None, "0"]),
         "flag": (pd.array([True, None, False]), ["true", None, "false"]),
         "single": (pd.array([0.1, None, 2], dtype="Float32"), ["0.1", None, "2"]),
@@ -65,9 +67,11 @@ def test_every_kind_of_pandas_column_is_hashed_as_its_text():
 
 def test_a_bad_parquet_file_is_explained(tmp_path):
     path = tmp_path / "log.parquet"
+    month = pl.Series([600]).ext.to(pl.Extension("pandas.period", pl.Int64))
     for frame, message in [
         (pl.DataFrame({"label": [1, None]}), "log.parquet, row 2 has no label"),
         (pl.DataFrame({"label": [1], "tags": [["a"]]}), "log.parquet, column 'tags' has dtype"),
+        (pl.DataFrame({"label": [1], "month": month}), "column 'month' has dtype"),
         (pl.DataFrame(schema={"label": int}), "no rows in .*log.parquet"),
     ]:
         frame.write_parquet(path)

@@ -81,6 +81,19 @@ def test_text_that_passes_for_clean_needs_no_cleaning():
     assert cells.are_clean(b"1,-1,2013-01-31,0.05,New York,ae-b\n", ",")
 
 
+def test_a_cell_is_cleaned_alike_whatever_its_neighbours():
+    pieces = [*"01-.e \n\t\0a", "nan", "TRUE", "-0", "1e+05", ".00"]
+    cell = st.lists(st.sampled_from(pieces), max_size=3).map("".join)
+
+    @settings(max_examples=200)
+    @given(cell, st.integers(0, 2))
+    def check(text, at):
+        column = pl.Series("x", ["a", "b", "c"]).scatter(at, text)
+        assert cells.categories(column.to_frame())["x"].equals(cells._cleaned(column))
+
+    check()
+
+
 @pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 2**18, 2**18 + 77])
 def test_marks_count_as_booleans_do(size):
     data = np.random.default_rng(size).integers(4, size=size, dtype=np.uint8)

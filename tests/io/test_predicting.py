@@ -60,7 +60,8 @@ def test_resuming_lets_categories_come_and_go_as_one_run_does(tmp_path):
     with pytest.warns(UserWarning, match="'hour'|'count'") as caught:
         resumed = ox.io.resume(first, tuesday)
     assert len(caught) == 2
-    assert_same(resumed.state, ox.io.train([monday, tuesday], rule("ftrl"), features).state)
+    with pytest.warns(UserWarning, match="has the columns 'count', 'hour'"):
+        assert_same(resumed.state, ox.io.train([monday, tuesday], rule("ftrl"), features).state)
     with_hour = ox.io.predict(resumed, NEW["count", "site", "hour"])
     assert (with_hour != ox.io.predict(resumed, tuesday)).any()
     with pytest.raises(ValueError, match=r"lacks columns .*'click'"):
@@ -145,7 +146,7 @@ def test_inspection_names_the_heaviest_weights(trained):
     for name, column, text, count in [
         ("site=s0", "site", "s0", (LOG["site"] == "s0").sum()),
         ("price", "price", "", 200),
-        ("count in [32, 64)", "count", "2^5", LOG["count"].is_between(32, 63).sum()),
+        ("count in [16, 32)", "count", "2^4", LOG["count"].is_between(16, 31).sum()),
     ]:
         assert (heaviest[name]["index"], heaviest[name]["count"]) == (
             index(column, text, 12),
@@ -160,3 +161,45 @@ def test_features_that_collide_are_all_named():
     for own in report["heaviest"]:
         assert own["names"] == [f"x={x}" for x in "bac" if index("x", x, 1) == own["index"]]
     assert sum(own["count"] for own in report["heaviest"]) == 4
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Trains on one text, and returns a function that predicts on another."""
+
+    def small(text, features=None, name="log.csv", **dialect):
+        path = tmp_path / name
+        path.write_text(text)
+        model = ox.io.train(path, ox.ftrl(1.0), features, passes=20, **dialect)
+
+        def predict(text, **dialect):
+            path.write_text(text)
+            return ox.io.predict(model, path, **dialect).round(1).tolist()
+
+        return predict
+
+    return small
+
+
+def test_a_row_of_empty_cells_counts_where_the_labels_are_empty_too(small):
+    predict = small("label,a,b\n1,p,x\n0,q,y\n")
+    assert predict("label,a,b\n,p,x\n,,\n,q,y\n") == [1, 0.5, 0]
+    assert predict("label,a,b\n1,p,x\n,,\n0,q,y\n,,\n") == [1, 0]
+
+
+def test_a_models_quoting_is_remembered_and_can_be_overridden(small):
+    predict = small("label,a,b\n1,p,x\n0,q,y\n", quoting=False)
+    with pytest.warns(UserWarning, match="4 features, of which the model has seen 0"):
+        assert predict('a,b\n"p","x"\n"q","y"\n') == [0.5, 0.5]
+    assert predict('a,b\n"p","x"\n"q","y"\n', quoting=True) == [1, 0]
+
+
+def test_without_a_header_shifted_rows_are_pointed_out(small):
+    predict = small("1,p,x\n0,q,y\n", ox.io.Features(label=0), header=False)
+    assert predict("?,p,x\n,q,y\n") == [1, 0]
+    with pytest.warns(UserWarning, match="line 1 is scored as a row.*If it is a header"):
+        predict("a,b\np,x\nq,y\n")
+    with pytest.raises(ValueError, match="line 1 has 'p' as its label"):
+        predict("p,x,\nq,y,\n")
+    with pytest.raises(ValueError, match="line 1 has 'label,a' as its label"):
+        small("1 1:1\n", name="log.svm")("label,a\n1,p\n")

@@ -137,6 +137,8 @@ def test_a_frame_whose_names_look_like_patterns():
 
 def test_stray_quotes_in_tsv_never_swallow_rows(read):
     content = 'label\tq\tc\n1\t"best tv\tx\n0\tfoo\tx\n0\ttv 55"\tx\n'
+    with pytest.warns(UserWarning, match=r"lines 2 to 4 could be separate rows.*read as one"):
+        assert len(read(content.replace("\t", ","))) == 1
     with pytest.raises(ValueError, match=r"lines 2 to 4 could be separate rows.*--no-quoting"):
         read(content, "log.tsv")
     expected = [row(1, q='"best tv', c="x"), row(0, q="foo", c="x"), row(0, q='tv 55"', c="x")]
@@ -177,6 +179,12 @@ def test_without_labels_a_row_of_empty_cells_keeps_its_place(block, read):
     assert found == [row(None, a="x"), row(None), row(None, a="z")]
 
 
+def test_an_empty_line_is_a_row_of_one_column_that_starts_with_a_digit(read):
+    assert read("7\n\n8\n\n", header=False) == [
+        row(None, **x) for x in ({"0": "7"}, {}, {"0": "8"}, {})
+    ]
+
+
 def test_a_saved_row_index_can_be_ignored(read):
     assert read(",0,label\n7,a,1\n", ignore="") == [row(1, **{"0": "a"})]
 
@@ -188,7 +196,8 @@ def test_files_may_move_and_add_named_columns_but_not_change_their_meaning(tmp_p
         return entries(ox.io.read(sorted(tmp_path.iterdir()), ox.io.Features(**features)))
 
     moved = "mobile,click,new\n0,1,y\n"
-    assert read(moved, label="click")[1] == row(1, mobile="0", new="y")
+    with pytest.warns(UserWarning, match="has the columns 'new', 'site'"):
+        assert read(moved, label="click")[1] == row(1, mobile="0", new="y")
     with pytest.raises(ValueError, match=r"label columns of .*b\.csv are 'mobile', but .*'click'"):
         read(moved, label=0)
     with pytest.raises(ValueError, match=r"category columns of .*b\.csv are 'other'"):
@@ -263,6 +272,9 @@ def test_a_bad_line_is_named(line, message, block, read):
         (CLEAN, {"numeric": "price"}, "numeric names the column 'price'.*'site', 'city'"),
         ("1,a,5\n0,b,x7\n", {"header": False, "label": 0, "numeric": 2}, "'x7' as column 2"),
         ("Report\n" + CLEAN, {}, "line 2 has 5 cells, but the table starts on line 1 with 1"),
+        ("Report,,,,\n" + CLEAN, {"ignore": "site"}, "a title above the header"),
+        ("label|x\n1|a\n", {"label": "label", "ignore": "x"}, "give --separator"),
+        ("a,b\n1,2\n\ufeffa,b\n", {}, "line 3 repeats the header"),
         (CLEAN, {"separator": "ab"}, "separator must be"),
         (CLEAN, {"ignore": [5]}, "ignore names the column 5"),
         (CLEAN, {"label": 0, "numeric": "label"}, "both label and numeric"),
@@ -271,8 +283,8 @@ def test_a_bad_line_is_named(line, message, block, read):
         ("1,a\n0,b\n", {"label": 0}, "--no-header"),
         ("0,1\n0,b\n", {"label": "0"}, "--no-header"),
         (CLEAN.encode("utf-16"), {}, "line 1 is not UTF-8"),
-        (gzip.compress(CLEAN.encode()), {}, r"name it \*\.gz"),
-        (gzip.compress(CLEAN.encode())[:-12], {"name": "log.csv.gz"}, "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, r"name it \*\.gz"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], {"name": "log.csv.gz"}, "cut short"),
         (CLEAN, {"name": "log.csv.gz"}, "not gzip"),
         (CLEAN, {"name": "log.txt"}, "--format"),
         (CLEAN, {"bits": 31}, "bits"),

@@ -1,6 +1,5 @@
 """The subcommands. JAX loads only once one of them runs."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +29,7 @@ def predict(
     tags: Annotated[bool, switch("--tags", "Add each Vowpal Wabbit row's tag.")] = False,
     format: flags.FormatFlag = None,
     separator: flags.Separator = None,
-    no_quoting: flags.NoQuoting = False,
+    quoting: flags.Quoting = None,
 ) -> None:
     """Print one prediction a line.
 
@@ -43,8 +42,8 @@ def predict(
         output=predictions,
         margins=margins,
         tags=tags,
-        progress=sys.stderr.isatty() and predictions != "-",
-        **flags.dialect(format, separator, no_quoting),
+        progress=flags.shows_progress() and not flags.is_stdout(predictions),
+        **flags.dialect(format, separator, quoting),
     )
 
 
@@ -54,13 +53,13 @@ def evaluate(
     files: flags.Files,
     format: flags.FormatFlag = None,
     separator: flags.Separator = None,
-    no_quoting: flags.NoQuoting = False,
+    quoting: flags.Quoting = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Report a model's loss and AUC on labelled rows."""
     loading.load_library()
-    dialect = flags.dialect(format, separator, no_quoting)
-    summary = ox.io.evaluate(model, files, progress=sys.stderr.isatty(), **dialect)._asdict()
+    dialect = flags.dialect(format, separator, quoting)
+    summary = ox.io.evaluate(model, files, progress=flags.shows_progress(), **dialect)._asdict()
     print(reports.as_json(summary) if as_json else reports.evaluation(summary), flush=True)
 
 
@@ -73,13 +72,15 @@ def inspect(
     top: Annotated[int, option("How many weights to list.", "N")] = 20,
     format: flags.FormatFlag = None,
     separator: flags.Separator = None,
-    no_quoting: flags.NoQuoting = False,
+    quoting: flags.Quoting = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Show a model's settings, sparsity and heaviest features."""
     loading.load_library()
-    dialect = flags.dialect(format, separator, no_quoting)
-    report = ox.io.inspect(model, files or None, top=top, progress=sys.stderr.isatty(), **dialect)
+    dialect = flags.dialect(format, separator, quoting)
+    report = ox.io.inspect(
+        model, files or None, top=top, progress=flags.shows_progress(), **dialect
+    )
     text = reports.as_json(report) if as_json else reports.inspection(report, bool(files))
     print(text, flush=True)
 

@@ -1,6 +1,8 @@
 """The flags that subcommands share, and lists in a flag."""
 
 import enum
+import re
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -27,17 +29,34 @@ Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Plain or .g
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="From train --save.")]
 FormatFlag = Annotated[Format | None, option("By default, from each file's extension.")]
 Separator = Annotated[str | None, option("Between cells, such as ; or \\t.", "CHAR")]
-NoQuoting = Annotated[bool, switch("--no-quoting", "Quotes are text.")]
+Quoting = Annotated[bool | None, switch("--quoting/--no-quoting", "Whether quotes enclose cells.")]
 AsJson = Annotated[bool, switch("--json", "Print one JSON object.")]
 
 
-def dialect(format: Format | None, separator: str | None, no_quoting: bool) -> dict[str, Any]:
+def dialect(format: Format | None, separator: str | None, quoting: bool | None) -> dict[str, Any]:
     separator = {"\\t": "\t", "\\x01": "\x01"}.get(separator or "", separator)
-    return {"format": format and str(format), "separator": separator, "quoting": not no_quoting}
+    given = {"format": format and str(format), "separator": separator, "quoting": quoting}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def shows_progress() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def is_stdout(path: str | None) -> bool:
+    return path in ("-", "/dev/stdout")
 
 
 def columns(lists: list[str] | None) -> list[str] | None:
     """An empty argument names the columns with no header. A stray comma names nothing."""
     if not lists:
         return None
-    return [name for names in lists for name in names.split(",") if name.strip() or not names]
+    given = [name for names in lists for name in names.split(",") if name.strip() or not names]
+    return [column for name in given for column in _spread(name)]
+
+
+def _spread(name: str) -> list[str]:
+    """`1..13` is those positions. A dash would clash with headers such as `18-25`."""
+    ends = re.fullmatch(r"([0-9]{1,6})\.\.([0-9]{1,6})", name.strip())
+    positions = range(int(ends[1]), int(ends[2]) + 1) if ends else ()
+    return list(map(str, positions)) or [name]

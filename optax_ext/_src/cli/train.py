@@ -26,7 +26,7 @@ def train(
     weight: Annotated[str | None, option("A column of row weights.", "COL")] = None,
     no_header: Annotated[bool, switch("--no-header", "The first line is data.")] = False,
     separator: flags.Separator = None,
-    no_quoting: flags.NoQuoting = False,
+    quoting: flags.Quoting = None,
     ignore: Annotated[list[str] | None, option("Columns or namespaces to drop.", "COLS")] = None,
     numeric: Annotated[list[str] | None, option("Columns that are numbers.", "COLS")] = None,
     bucket: Annotated[list[str] | None, option("Counts, binned by powers of 2.", "COLS")] = None,
@@ -53,8 +53,9 @@ def train(
 ) -> None:
     """Train a linear model, and report how well it predicted each next row.
 
-    A column is named by its header or by its position from 0, and COLS is a comma-separated list.
-    Columns are categories unless listed under --numeric or --bucket.
+    A column is named by its header or by its position from 0, and COLS is a comma-separated list,
+    in which 1..13 is a range of positions. Columns are categories unless listed under --numeric or
+    --bucket.
 
     A list in any flag from --learning-rate to --rho, as in --l1 0.1,1,10, trains every combination
     in one pass.
@@ -84,13 +85,13 @@ def train(
         "batch_size": batch_size,
     }
     settings = {name: given for name, given in settings.items() if given is not None}
-    options: dict[str, Any] = flags.dialect(format, separator, no_quoting) | {
+    options: dict[str, Any] = flags.dialect(format, separator, quoting) | {
         "passes": passes,
         "holdout": holdout or None,
         "save": save,
         "save_every": save_every,
         "predictions": predictions,
-        "progress": sys.stderr.isatty(),
+        "progress": flags.shows_progress(),
     }
     loading.load_library()
     if resume is None:
@@ -107,4 +108,4 @@ def train(
     summary = reports.summary_of(trained, passes, grid)
     size = trained.features.num_features
     text = reports.as_json(summary) if as_json else reports.training(summary, grid, size)
-    print(text, file=sys.stderr if predictions == "-" else sys.stdout, flush=True)
+    print(text, file=sys.stderr if flags.is_stdout(predictions) else sys.stdout, flush=True)

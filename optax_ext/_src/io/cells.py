@@ -19,8 +19,11 @@ _RESPELT = {
 }
 # Only with a signed exponent, since `12e34` may be a hexadecimal name.
 _SCIENTIFIC = r"^-?[0-9](?:\.[0-9]{1,20})?[eE][+-][0-9]{1,3}$"
-# Matches cells, joined by newlines, of which `_cleaned` may change one.
-_SUSPECT = rf"(?m)[^ -~\n]|^ | $|\.0+$|[eE][+-][0-9]+$|^(?:{'|'.join(_RESPELT)})$"
+_START, _END = r"(?:^|\x00)", r"(?:\x00|$)"
+# Matches cells, joined by zero bytes, of which `_cleaned` may change one.
+_SUSPECT = (
+    rf"[^ -~\x00]|{_START} |(?: |\.0+|[eE][+-][0-9]+){_END}|{_START}(?:{'|'.join(_RESPELT)}){_END}"
+)
 # Among categories these may be real names, such as Namibia's.
 _NO_NUMBER = ["", "nan", "na", "n/a", "#n/a", "null", "none", r"\n"]
 
@@ -58,7 +61,7 @@ def categories(frame: pl.DataFrame) -> pl.DataFrame:
     texts = frame.select(_text(pl.nth(at), dtype) for at, dtype in enumerate(frame.dtypes))
     # Cleaning costs 20 times the hash, so it is spent on the distinct cells of suspect columns.
     suspect = texts.select(
-        pl.nth(at).str.join("\n").str.contains(_SUSPECT)
+        pl.nth(at).str.join("\0").str.contains(_SUSPECT)
         for at, dtype in enumerate(frame.dtypes)
         if not dtype.is_integer()
     )
@@ -93,6 +96,12 @@ def numbers(column: pl.Series, what: str) -> np.ndarray:
             fault = f"has {text[row][:60]!r} as {what}, which is not a number such as -1234.5"
             raise RowError(row, fault)
     return parsed.to_numpy()
+
+
+def check_unused_labels(column: pl.Series) -> None:
+    """Where only its place tells a label, other text there means that the columns have shifted."""
+    text = column.cast(pl.String)
+    numbers(text.set(text.str.strip_chars() == "?", ""), "its label")
 
 
 def required_numbers(column: pl.Series, what: str) -> np.ndarray:

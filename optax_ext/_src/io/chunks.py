@@ -8,7 +8,10 @@ import numpy as np
 import polars as pl
 
 from optax_ext._src.io.terms import Term
+from optax_ext._src.sparse.learner import LinearLearner
 from optax_ext._src.sparse.rows import RowError, SparseRows, concatenate
+
+_MOST_MARGINS = 2**22
 
 
 class Places(NamedTuple):
@@ -38,12 +41,12 @@ class Places(NamedTuple):
 class Chunk(NamedTuple):
     rows: SparseRows
     places: Places
-    # Only a chunk that is as it was read has these.
-    terms: Sequence[Term] = ()
+    terms: Sequence[Term] = ()  # Only while the chunk is as it was read.
     tags: pl.Series | None = None
 
     def cut(self, part: slice) -> "Chunk":
-        return Chunk(self.rows[part], self.places.cut(part))
+        tags = None if self.tags is None else self.tags[part]
+        return Chunk(self.rows[part], self.places.cut(part), tags=tags)
 
 
 # A block's chunks, which are parsed only when they are asked for, on any thread.
@@ -73,6 +76,14 @@ def in_periods(chunks: Iterable[Chunk], period: int) -> Iterator[Chunk]:
             yield chunk.cut(slice(start, stop))
             start = stop
         seen += size
+
+
+def for_sweep(chunks: Iterable[Chunk], learner: LinearLearner) -> Iterable[Chunk]:
+    """Cuts at whole batches, so that a chunk's margins stay small for any number of models."""
+    if learner.num_models is None:
+        return chunks
+    batches = max(_MOST_MARGINS // learner.num_models // learner.batch_size, 1)
+    return in_periods(chunks, batches * learner.batch_size)
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:

@@ -9,7 +9,7 @@ from optax_ext._src.io import cells, limits
 from optax_ext._src.io.chunks import Places, Unparsed
 from optax_ext._src.io.features import Features
 from optax_ext._src.io.records import LITERAL_QUOTE, Records
-from optax_ext._src.io.schema import ColumnFinder
+from optax_ext._src.io.schema import ColumnFinder, Purpose
 from optax_ext._src.io.tables import Hasher
 from optax_ext._src.sparse.rows import RowError
 
@@ -17,7 +17,7 @@ from optax_ext._src.sparse.rows import RowError
 def blocks(
     found: Iterable[Records], source: str, features: Features, header: bool, finder: ColumnFinder
 ) -> Iterator[Unparsed]:
-    hasher = None
+    hasher = has_labels = None
     for block in found:
         blank = block.are_blank()
         skipped = np.zeros_like(blank)
@@ -37,17 +37,42 @@ def blocks(
             )
             if header:
                 skipped[: blank.argmin() + 1] = True
+        if has_labels is None and (filled := ~blank & ~skipped).any():
+            _check_widths(block.only(filled), first, source)
+            has_labels = _has_label(block.only(np.arange(len(blank)) == filled.argmax()), hasher)
         # Without labels a row of empty cells counts, or every later prediction would shift.
-        skipped |= blank & (("label" in hasher.layout.roles) | (block.widths != width))
+        are_gaps = "label" in hasher.layout.roles if has_labels is None else has_labels
+        skipped |= blank & (are_gaps | (block.widths != width))
         if not skipped.all():
             block = block.only(~skipped)
             _check_widths(block, first, source)
-            yield _chunks(block, hasher, source)
+            yield _chunks(block, hasher, source, names)
 
 
-def _chunks(block: Records, hasher: Hasher, source: str) -> Unparsed:
-    places = Places.of(f"{source}, line", block.lines)
-    yield from hasher.chunks(_parsed(block), places, cells.are_clean(block.text, block.separator))
+def _has_label(first_row: Records, hasher: Hasher) -> bool:
+    """A file to predict on may have the label's column, with nothing in it."""
+    at = hasher.layout.one("label")
+    if at is None or hasher.purpose is not Purpose.PREDICT:
+        return at is not None
+    return bool(_parsed(first_row).item(0, at).strip())
+
+
+def _chunks(block: Records, hasher: Hasher, source: str, header: list[str] | None) -> Unparsed:
+    frame, places = _parsed(block), Places.of(f"{source}, line", block.lines)
+    if header and (hasher.purpose is Purpose.PREDICT or "label" not in hasher.layout.roles):
+        with places.in_errors():
+            _refuse_repeated_header(frame, header)
+    yield from hasher.chunks(frame, places, cells.are_clean(block.text, block.separator))
+
+
+def _refuse_repeated_header(frame: pl.DataFrame, header: list[str]) -> None:
+    """As joined files have. Where labels are read, it shows as one that is no number."""
+    if len(header) > 1 and (frame.to_series(1) == header[1]).any():
+        # The first name may follow a byte order mark.
+        same = [pl.nth(at) == name for at, name in enumerate(header) if at]
+        repeats = frame.select(pl.all_horizontal(pl.first().str.ends_with(header[0]), *same))
+        for row in repeats.to_series().arg_true():
+            raise RowError(row, "repeats the header: name the files one by one instead")
 
 
 def _check_widths(block: Records, first: Records, source: str) -> None:

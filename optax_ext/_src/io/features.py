@@ -52,6 +52,7 @@ class Features:
 
 
 def _listed(given: Any) -> tuple[Any, ...]:
+    given = given.tolist() if hasattr(given, "tolist") else given
     return (given,) if isinstance(given, Column) else tuple(given)
 
 

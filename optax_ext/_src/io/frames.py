@@ -17,8 +17,8 @@ from optax_ext._src.io.schema import ColumnFinder
 from optax_ext._src.io.tables import Hasher
 
 BLOCK_CELLS = 2**21
-# Types with no one text that every program would give them.
-_WITHOUT_TEXT = (pl.Object, pl.Binary, pl.Duration, pl.Datetime, pl.Time)
+# Beside numbers, the types with one text that every program would give them.
+_DTYPES_WITH_TEXT = (pl.String, pl.Categorical, pl.Enum, pl.Boolean, pl.Date, pl.Null)
 _WITH_TEXT = (str, numbers.Number, np.bool_)
 _PANDAS_INDEX = "__index_level_"  # How pandas stores a frame's unnamed index in Parquet.
 
@@ -56,6 +56,10 @@ def frame_blocks(
 
 def _from_pandas(column: Any) -> pl.Series:
     """`pl.from_pandas` would need pyarrow for text, and refuses a column of mixed types."""
+    if hasattr(column, "cat"):
+        codes = pl.Series(column.cat.codes.to_numpy()).replace(-1, None)
+        return _from_pandas(column.cat.categories.to_series()).gather(codes)
+    column = column.sparse.to_dense() if hasattr(column, "sparse") else column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(column.to_numpy())
     if column.dtype.kind == "f":  # With missing values. Widening would change a float32's text.
@@ -119,7 +123,7 @@ def _block_rows(layout: Layout) -> int:
 
 def _check_types(dtypes: dict[str, pl.DataType], names: list[str], source: str) -> None:
     for at, dtype in dtypes.items():
-        if dtype.is_nested() or dtype in _WITHOUT_TEXT:
+        if not (dtype.is_numeric() or dtype in _DTYPES_WITH_TEXT):
             raise ColumnTypeError(
                 f"In {source}, column {names[int(at)]!r} has dtype {dtype}: make it text, or "
                 "ignore it."

@@ -23,7 +23,7 @@ def inspect(
     top: int = 20,
     format: str | None = None,
     separator: str | None = None,
-    quoting: bool = True,
+    quoting: bool | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """A model's settings, sparsity and heaviest weights. It is what `optax-ext inspect` calls.
@@ -61,7 +61,7 @@ def inspect(
         "settings": own.settings,
         "rows": int(own.state.num_rows),
         "num_features": len(coef),
-        "seen": len(stored.seen(own)[0]),
+        "seen": len(stored.seen(own)),
         "nonzero": len(nonzero),
         "intercept": plain(intercept),
         "heaviest": heaviest,

@@ -52,7 +52,9 @@ def layout_of(
     label = next((at for at, role in roles.items() if role == "label"), None)
     if needs_label and label is None:
         among = f"one of {listed(names)}" if names else "its position from 0"
-        raise ValueError(f"Which column of {source} is the label? Give --label (label=) {among}.")
+        raise ValueError(
+            f"Which column of {source} is the label? Give --label (label=) {among}.{hint(names)}"
+        )
     crosses = [[positions(part, width, names)[0] for part in cross] for cross in features.cross]
     for at in (at for cross in crosses for at in cross if roles.get(at) in ("label", "weight")):
         raise ValueError(f"A cross names column {at} of {source}, which is the {roles[at]}.")
@@ -76,7 +78,9 @@ def _roles(
         may_be_absent = role in ("label", "weight") and not needs_label
         if not found and not (may_be_absent and names and isinstance(column, str)):
             known = f"the header {listed(names)}" if names else f"no header and {width} columns"
-            raise ValueError(f"{role} names the column {column!r}, but {source} has {known}.")
+            raise ValueError(
+                f"{role} names the column {column!r}, but {source} has {known}.{hint(names)}"
+            )
         for position in found if role != "cross" else ():
             if roles.setdefault(position, role) != role:
                 raise ValueError(
@@ -107,6 +111,15 @@ def refuse_repeats(layout: Layout, source: str) -> None:
                     "position. If the first line is data, pass --no-header (header=False)."
                 )
             seen.add(name)
+
+
+def hint(header: Sequence[str]) -> str:
+    """Why a header may not be the one that was meant."""
+    if len(header) == 1:
+        return " If that is several names, give --separator (separator=)."
+    if len(header) > 1 and not any(header[1:]):
+        return " If that line is a title above the header, remove it."
+    return ""
 
 
 def listed(names: Sequence[str]) -> str:

@@ -33,7 +33,9 @@ def chunks(
 def _labels_and_rest(lines: pl.Series, purpose: Purpose) -> tuple[pl.Series, pl.Series]:
     labels, rest = lines.str.splitn(" ", 2).struct.unnest()
     if purpose is Purpose.PREDICT:  # A line may then start with a feature.
-        rest = lines.zip_with(labels.str.contains(":", literal=True), rest)
+        unlabelled = labels.str.contains(":", literal=True)
+        cells.check_unused_labels(labels.set(unlabelled, ""))
+        rest = lines.zip_with(unlabelled, rest)
     return labels, rest.fill_null("")
 
 

@@ -125,7 +125,7 @@ class Model:
         return self
 
     def _reader(self, source: Source, purpose: Purpose, dialect: Dialect | None = None) -> Reader:
-        dialect = dataclasses.replace(dialect or Dialect(), header=self._dialect.header)
+        dialect = dataclasses.replace(dialect or Dialect(quoting=None), header=self._dialect.header)
         return Reader(source, self.features, purpose, dialect, self._schema, self._dialect)
 
 

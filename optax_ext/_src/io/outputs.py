@@ -43,6 +43,8 @@ def check_writable(target: Target) -> None:
 
 def _temporary(target: Target) -> Path:
     """In the same folder, as a rename is atomic only within one file system."""
+    if not os.fspath(target):
+        raise ValueError("A path to write to is empty.")
     path = Path(target).resolve()
     if path.is_dir() or os.fspath(target).endswith(os.sep):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -68,8 +70,11 @@ def writing(target: Target) -> Iterator[Write]:
             temporary = None if is_stream(path) else _temporary(target)
             if temporary:
                 stack.callback(temporary.unlink, missing_ok=True)
-            if path == STANDARD_INPUT:
+            # Opened anew, a redirected /dev/stdout would be written from two positions.
+            if path in (STANDARD_INPUT, Path("/dev/stdout")):
                 file: Any = sys.stdout
+                if file is None:
+                    raise OSError(errno.EBADF, "standard output is closed")
             else:
                 # Unbuffered, or closing it after a full disk would fail a second time.
                 file = stack.enter_context((temporary or path).open("ab", buffering=0))

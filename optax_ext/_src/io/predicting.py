@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import outputs, saving
-from optax_ext._src.io.chunks import Chunk
+from optax_ext._src.io import familiarity, outputs, saving
+from optax_ext._src.io.chunks import Chunk, for_sweep
 from optax_ext._src.io.model import Model
 from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.reading import Reader
@@ -39,7 +39,9 @@ def lines(numbers: np.ndarray, tags: pl.Series | None = None) -> bytes:
 
 def _margins(model: Model, reader: Reader, progress: bool) -> Iterator[tuple[Chunk, np.ndarray]]:
     with reader.progress_bar(progress) as bar:
-        for chunk in reader.chunks(bar.update):
+        for at, chunk in enumerate(for_sweep(reader.chunks(bar.update), model.learner)):
+            if at == 0:
+                familiarity.check(model, chunk)
             with chunk.places.in_errors():
                 margins = model.learner.predict(model.state, chunk.rows)
             yield chunk, np.asarray(margins).reshape(len(chunk.rows), -1)
@@ -54,13 +56,14 @@ def predict(
     tags: bool = False,
     format: str | None = None,
     separator: str | None = None,
-    quoting: bool = True,
+    quoting: bool | None = None,
     progress: bool = False,
 ) -> np.ndarray | None:
     """One prediction for each row. It is what `optax-ext predict` calls.
 
     That is a probability for the logistic loss, a mean count for Poisson's, and else the margin.
-    Rows are read as the model's were. Labels and weights may be absent, and are not read.
+    Rows are read as the model's were. Labels are not used, and may be absent or `?`. In a table
+    with a header, so may weights.
 
     Args:
         model: A `Model`, or the path of a saved one.
@@ -85,8 +88,8 @@ def predict(
     reader = own._reader(source, Purpose.PREDICT, Dialect(format, True, separator, quoting))
     if tags and (output is None or {file.dialect.kind for file in reader.files} != {"vw"}):
         raise ValueError("Tags come from Vowpal Wabbit's format only, and are written to output.")
-    inputs = [file.path for file in reader.files] + ([] if isinstance(model, Model) else [model])
-    outputs.refuse_overwriting(output, "predictions", inputs)
+    outputs.refuse_overwriting(output, "predictions", [file.path for file in reader.files])
+    saving.refuse_replacing_a_model(output)
     found = [np.zeros((0, own.learner.num_models or 1), own.learner.dtype)]
     with contextlib.nullcontext() if output is None else outputs.writing(output) as write:
         for chunk, numbers in _margins(own, reader, progress):
@@ -104,7 +107,7 @@ def evaluate(
     *,
     format: str | None = None,
     separator: str | None = None,
-    quoting: bool = True,
+    quoting: bool | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """The loss and the AUC on labelled rows, with no learning. The arguments are `predict`'s."""

@@ -36,7 +36,7 @@ class Reader:
         known, usual = known or Schema(), usual or Dialect()
         self._frame = source if frames.is_frame(source) else None
         if self._frame is not None:
-            if dialect != Dialect(header=usual.header):
+            if dialect not in (Dialect(None, usual.header, None, own) for own in (True, None)):
                 raise ValueError(
                     "format, header, separator and quoting are for files, not a frame."
                 )
@@ -95,7 +95,7 @@ class Reader:
                 return (libsvm.chunks(own, file.name, line, purpose, size) for line, own in texts)
             case "vw":
                 return (vw.chunks(own, file.name, line, purpose, features) for line, own in texts)
-        found = records.split(texts, file.name, dialect.separators, dialect.quoting)
+        found = records.split(texts, file.name, dialect.separators, bool(dialect.quoting))
         return delimited.blocks(found, file.name, features, dialect.header, finder)
 
 

@@ -5,6 +5,7 @@ and misreads the lines after a quote in the middle of a cell.
 """
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -101,19 +102,35 @@ def _whole_records(
     bounds = np.concatenate([[0], ends + 1])
     lines = np.arange(len(bounds)) if outside is None else newlines.searchsorted(bounds)
     widths = np.diff(Marks.of(block, separator, outside).count_before(bounds)) + 1
-    if separator == _TAB and len(ends) < len(newlines):
+    if len(ends) < len(newlines):
         line_widths = np.diff(Marks.of(block, separator).count_before(newlines), prepend=0) + 1
-        # Much TSV is written without quoting, so two stray quotes could swallow the rows between.
-        as_wide = (line_widths[lines[:-1]] == widths) & (line_widths[lines[1:] - 1] == widths)
-        for record in np.flatnonzero(as_wide & (np.diff(lines) > 1) & (widths > 1)):
-            start, stop = first_line + lines[record : record + 2]
-            raise ValueError(
-                f"{source}, lines {start} to {stop - 1} could be separate rows or one row with a "
-                f"quoted cell. {_IF_QUOTES_ARE_TEXT}"
-            )
+        _check_for_stray_quotes(lines, widths, line_widths, first_line, separator, source)
     lines += first_line
     records = Records(block[: bounds[-1]], chr(separator), np.diff(bounds), widths, lines[:-1])
     return records, block[bounds[-1] :] + unsettled, lines[-1]
+
+
+def _check_for_stray_quotes(
+    lines: np.ndarray,
+    widths: np.ndarray,
+    line_widths: np.ndarray,
+    first_line: int,
+    separator: int,
+    source: str,
+) -> None:
+    """Two of them swallow the rows between. Much TSV is written without quoting, and little CSV."""
+    as_wide = (line_widths[lines[:-1]] == widths) & (line_widths[lines[1:] - 1] == widths)
+    for record in np.flatnonzero(as_wide & (np.diff(lines) > 1) & (widths > 1)):
+        start, stop = lines[record : record + 2]
+        doubt = (
+            f"{source}, lines {first_line + start} to {first_line + stop - 1} could be separate "
+            "rows or one row with a quoted cell"
+        )
+        if separator == _TAB:
+            raise ValueError(f"{doubt}. {_IF_QUOTES_ARE_TEXT}")
+        if stop - start > 2 and (line_widths[start:stop] == widths[record]).all():
+            warnings.warn(f"{doubt}, and are read as one. {_IF_QUOTES_ARE_TEXT}", stacklevel=2)
+            return
 
 
 def _quotes_are_regular(data: np.ndarray, separator: int) -> bool:

@@ -10,7 +10,7 @@ from jax import Array
 
 from optax_ext._src.core import checks
 from optax_ext._src.io import outputs, predicting, saving, stored
-from optax_ext._src.io.chunks import Chunk, Places, in_periods, in_whole_batches
+from optax_ext._src.io.chunks import Chunk, Places, for_sweep, in_periods, in_whole_batches
 from optax_ext._src.io.model import Model
 from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.reading import Reader
@@ -44,6 +44,7 @@ class Options:
                 raise ValueError("--save-every (save_every=) needs --save (save=).")
         self.refuse_overwriting(reader)
         outputs.refuse_overwriting(self.predictions, "predictions", [self.save])
+        saving.refuse_replacing_a_model(self.predictions)
         if self.save is not None:
             stored.check_savable(learner)
             saving.check_target(self.save)
@@ -99,7 +100,9 @@ class Run:
             target = options.predictions
             write = None if target is None else stack.enter_context(outputs.writing(target))
             bar = stack.enter_context(self._reader.progress_bar(options.progress, options.passes))
-            chunks = in_whole_batches(self._chunks(bar.update), batch_size)
+            chunks = for_sweep(
+                in_whole_batches(self._chunks(bar.update), batch_size), self._learner
+            )
             # One chunk is left to train in the background while the next is read.
             running: list[tuple[Chunk, Callable[[], Array]]] = []
             for chunk in in_periods(chunks, period) if period else chunks:

@@ -51,11 +51,19 @@ def check_target(target: Target) -> None:
     outputs.check_writable(target)
 
 
+def refuse_replacing_a_model(target: Target | None) -> None:
+    path = Path(target or "-")
+    if not outputs.is_stream(path) and path.is_file() and _is_ours(path):
+        raise ValueError(f"Writing predictions to {target} would destroy a saved model.")
+
+
 def load(path: Target) -> Model:
     """Opens what `save` or `optax-ext train --save` wrote. It runs no code from the file.
 
     A file that is cut short, damaged, another program's or in a later format raises `ValueError`.
     """
+    if Path(path).is_fifo() or Path(path).is_char_device():
+        raise ValueError(f"A model is opened from a regular file, which {path} is not.")
     is_ours = _is_ours(Path(path))
     try:
         with safetensors.safe_open(path, "numpy") as file:

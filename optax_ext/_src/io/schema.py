@@ -80,6 +80,8 @@ class ColumnFinder:
                     f"The {role} columns of {source} are {listed(sorted(here)) or 'none'}, but "
                     f"those of {first} are {listed(sorted(there)) or 'none'}."
                 )
+            if odd := sorted((here ^ there) - {""}):
+                _warn(f"Only one of {first} and {source} has the columns {listed(odd)}.")
 
     def _by_position(self, trained: Layout, source: str, width: int) -> Layout:
         full, label = len(trained.names), trained.one("label")
@@ -122,7 +124,7 @@ class ColumnFinder:
         if lacking := sorted(needed - present):
             raise ValueError(
                 f"{source} lacks columns that the model was trained on: {listed(lacking)}. Its "
-                f"header is {listed(names)}."
+                f"header is {listed(names)}.{layouts.hint(names)}"
             )
         if lacking := sorted(categories - present):
             _warn(f"{source} lacks columns that the model was trained on: {listed(lacking)}.")

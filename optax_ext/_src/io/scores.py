@@ -7,7 +7,7 @@ import numpy as np
 from optax_ext._src.sparse.learner import LinearLearner
 
 # Margins that share a sign, an exponent and 11 bits count as tied. They differ by under 0.05%.
-_BIN_BITS = 20
+_BIN_BITS, _PAGE_BITS = 20, 11
 
 
 class Evaluation(NamedTuple):
@@ -37,7 +37,9 @@ class Scores:
         models = learner.num_models or 1
         self._rows, self._total_loss, self._total_weight = 0, np.zeros(models), 0.0
         ranked = models if with_auc and self._loss.binary else 0
-        self._histograms = np.zeros((ranked, 2, 2**_BIN_BITS))
+        # A page holds the bins of one sign and exponent. Only the few that occur are kept.
+        self._pages = np.zeros(0, np.int64)
+        self._histograms = np.zeros((ranked, 0, 2**_PAGE_BITS, 2))
 
     def add(self, margins: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> None:
         """`margins` has shape `(rows, num_models)`. A NaN spoils its model's scores."""
@@ -48,19 +50,31 @@ class Scores:
             losses = self._loss.value(margins.astype(float), y[:, None])
             # Not `@`, after which BLAS threads would spin on the cores that read and learn.
             self._total_loss += np.einsum("r,rm->m", weights, losses)
-        for model, histogram in enumerate(self._histograms):
-            cells = _bins(margins[:, model]) + (y > 0) * 2**_BIN_BITS
-            np.add.at(histogram.reshape(-1), cells, weights)
+        if len(self._histograms):
+            bins = _bins(np.ascontiguousarray(margins.T))
+            pages = bins >> _PAGE_BITS
+            cells = self._starts(pages)[pages] + 2 * (bins & 2**_PAGE_BITS - 1) + (y > 0)
+            for histogram, own in zip(self._histograms, cells, strict=True):
+                np.add.at(histogram.reshape(-1), own, weights)
+
+    def _starts(self, needed: np.ndarray) -> np.ndarray:
+        """Where each page starts in a model's histogram, once the needed ones are in it."""
+        counts = np.bincount(needed.ravel(), minlength=2 ** (_BIN_BITS - _PAGE_BITS))
+        if len(new := np.setdiff1d(np.flatnonzero(counts), self._pages)):
+            places = self._pages.searchsorted(new)
+            self._pages = np.insert(self._pages, places, new)
+            self._histograms = np.ascontiguousarray(np.insert(self._histograms, places, 0, axis=1))
+        return self._pages.searchsorted(np.arange(len(counts))) * 2 ** (_PAGE_BITS + 1)
 
     def losses(self) -> np.ndarray | None:
         return self._total_loss / self._total_weight if self._total_weight else None
 
     def _aucs(self) -> np.ndarray | None:
-        if not len(self._histograms) or not self._histograms[0].any(axis=1).all():
+        if not len(self._histograms) or not self._histograms[0].any(axis=(0, 1)).all():
             return None
         areas = [
             (positive * (negative.cumsum() - negative / 2)).sum() / positive.sum() / negative.sum()
-            for negative, positive in self._histograms
+            for negative, positive in (own.reshape(-1, 2).T for own in self._histograms)
         ]
         return np.where(np.isnan(self._total_loss), np.nan, areas)
 

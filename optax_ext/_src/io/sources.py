@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class Dialect:
     format: str | None = None
     header: bool = True
     separator: str | None = None
-    quoting: bool = True
+    quoting: bool | None = True  # None leaves it to a model.
 
     def __post_init__(self) -> None:
         if self.format not in (None, *_FORMATS.values()):
@@ -85,6 +86,8 @@ def files(source: Source, given: Dialect, usual: Dialect) -> list[File]:
 
 def _file(path: Path, given: Dialect, usual: Dialect) -> File:
     size, name = None, text.name_of(path)
+    if path == text.STANDARD_INPUT and sys.stdin is None:
+        raise ValueError("- is standard input, which is closed.")
     if path != text.STANDARD_INPUT:
         if path.is_dir():
             raise ValueError(f"{path} is a folder: name the files in it.")
@@ -101,11 +104,10 @@ def _file(path: Path, given: Dialect, usual: Dialect) -> File:
         raise ValueError(f"Parquet is read from its end, so {name} must be a plain file.")
     if given.separator and format not in _SEPARATORS:
         raise ValueError(f"{name} is in the format {format}: leave out separator.")
-    dialect = dataclasses.replace(given, format=str(format))
-    if format == usual.format:
-        separator, quoting = given.separator or usual.separator, given.quoting and usual.quoting
-        dialect = dataclasses.replace(dialect, separator=separator, quoting=quoting)
-    return File(path, dialect, size)
+    usual = usual if format == usual.format else Dialect()
+    quoting = usual.quoting if given.quoting is None else given.quoting
+    separator = given.separator or usual.separator
+    return File(path, Dialect(str(format), bool(given.header), separator, bool(quoting)), size)
 
 
 def check_features(file: File, features: Features) -> None:

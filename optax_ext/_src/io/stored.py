@@ -35,19 +35,26 @@ def check_savable(learner: LinearLearner) -> None:
         )
 
 
-def seen(model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """The indices at which the table has changed, and the slots that it holds elsewhere."""
-    table = np.asarray(model.state.table)
-    unseen = np.asarray(dataclasses.replace(model.learner, num_features=1).init().table)[0]
-    bits = f"u{table.itemsize}"  # So that 0 and −0 differ.
-    parts = np.array_split(table.view(bits), math.ceil(len(table) / _COMPARED_AT_ONCE))
-    changed = np.concatenate([(part != unseen.view(bits)).any(axis=1) for part in parts])
-    return np.flatnonzero(changed).astype(np.int32), unseen
+def unseen_slots(model: Model) -> np.ndarray:
+    """What the table holds for a feature that no row has touched."""
+    return np.asarray(dataclasses.replace(model.learner, num_features=1).init().table)[0]
+
+
+def differ(slots: np.ndarray, unseen: np.ndarray) -> np.ndarray:
+    bits = f"u{slots.itemsize}"  # So that 0 and −0 do.
+    return (slots.view(bits) != unseen.view(bits)).any(axis=tuple(range(1, slots.ndim)))
+
+
+def seen(model: Model) -> np.ndarray:
+    """The indices at which the table has changed."""
+    table, unseen = np.asarray(model.state.table), unseen_slots(model)
+    parts = np.array_split(table, math.ceil(len(table) / _COMPARED_AT_ONCE))
+    return np.flatnonzero(np.concatenate([differ(part, unseen) for part in parts])).astype(np.int32)
 
 
 def taken_apart(model: Model) -> tuple[Tensors, dict[str, Any]]:
     learner, layout = model.learner, model._schema.layout
-    indices, unseen = seen(model)
+    indices, unseen = seen(model), unseen_slots(model)
     state = model.state._replace(table=np.asarray(model.state.table)[indices])
     tensors = {"seen": indices, "unseen": unseen, **_of_state(state)}
     tensors |= _prefixed("optimizer", learner._rule.settings())

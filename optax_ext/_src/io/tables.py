@@ -19,7 +19,7 @@ class Hasher:
     """Turns frames of one layout into chunks. Any thread may use it."""
 
     def __init__(self, layout: Layout, purpose: Purpose, num_features: int) -> None:
-        self.layout, self._purpose, self._num_features = layout, purpose, num_features
+        self.layout, self.purpose, self._num_features = layout, purpose, num_features
         self._crosses = layout.crossed()
         self._alone = [at for role in ("category", "numeric", "bucket") for at in layout.all(role)]
         needed = dict.fromkeys([*self._alone, *(at for cross in self._crosses for at in cross)])
@@ -61,9 +61,11 @@ class Hasher:
 
     def _required(self, frame: pl.DataFrame, role: str) -> np.ndarray | None:
         at = self.layout.one(role)
-        if at is None or self._purpose is Purpose.PREDICT:
-            return None
-        return cells.required_numbers(frame[str(at)], role)
+        if at is not None and self.purpose is not Purpose.PREDICT:
+            return cells.required_numbers(frame[str(at)], role)
+        if at is not None and role == "label" and not self.layout.has_header:
+            cells.check_unused_labels(frame[str(at)])
+        return None
 
     def _category_terms(self, frame: pl.DataFrame, is_clean: bool) -> Iterator[tuple[int, Term]]:
         if not self._categories:
@@ -99,5 +101,5 @@ class Hasher:
         for at in self._alone:
             if not self.layout.names[at]:
                 for row in (frame[str(at)].cast(pl.String).str.strip_chars() != "").arg_true():
-                    remedy = 'name it, or pass --ignore "" (ignore="")'
+                    remedy = 'name it, remove it, or train a new model with --ignore "" (ignore="")'
                     raise RowError(row, f"has data in column {at}, which has no header: {remedy}")

@@ -12,7 +12,8 @@ from typing import IO, Any
 from optax_ext._src.io import limits
 from optax_ext._src.io.marks import Marks, is_ascii
 
-BLOCK_BYTES = 2**23  # At most. A table's block has a cost for each column, which size hides.
+# At most. Smaller blocks of a table pay too often for each column, and larger ones in page faults.
+BLOCK_BYTES = 5 * 2**20
 _LOOK_AHEAD = 2**16
 STANDARD_INPUT = Path("-")
 _NOT_TEXT = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"

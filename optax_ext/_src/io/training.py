@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_ext._src.io import outputs, predicting, saving
+from optax_ext._src.io import predicting, saving
 from optax_ext._src.io.features import Features
 from optax_ext._src.io.model import Model
 from optax_ext._src.io.outputs import Target
@@ -118,7 +118,7 @@ def resume(
     *,
     format: str | None = None,
     separator: str | None = None,
-    quoting: bool = True,
+    quoting: bool | None = None,
     passes: int = 1,
     holdout: Source | None = None,
     save: Target | None = None,
@@ -146,8 +146,6 @@ def resume(
     options.check(start.learner, reader)
     if isinstance(model, Model):
         start = dataclasses.replace(start, state=jax.tree.map(jnp.copy, start.state))
-    else:
-        outputs.refuse_overwriting(predictions, "predictions", [model])
     return _trained(start, reader, options, started)
 
 

@@ -154,14 +154,17 @@ def window(span: Block, first: Array, plan: Plan) -> Block:
     start, step_ends = ends[0], ends[plan.batch_size :: plan.batch_size]
     fitting = jnp.sum(step_ends - start <= plan.entries, dtype=jnp.int32)
     size = jnp.minimum(fitting * plan.batch_size, span.size - first)
+
+    def of_rows(array: Array) -> Array:
+        return lax.dynamic_slice_in_dim(array, first, plan.rows)
+
     return Block(
         lax.dynamic_slice_in_dim(span.indices, start, plan.room),
         lax.dynamic_slice_in_dim(span.values, start, plan.room),
         jnp.minimum(ends, ends[size]) - start,
-        *jax.tree.map(
-            lambda of_rows: lax.dynamic_slice_in_dim(of_rows, first, plan.rows),
-            (span.y, span.weights, span.base_margins),
-        ),
+        of_rows(span.y),
+        of_rows(span.weights),
+        None if span.base_margins is None else of_rows(span.base_margins),
         size,
     )
 

@@ -1,0 +1,32 @@
+"""Warns of rows that share next to nothing with a model, which mostly means a misread file."""
+
+import warnings
+
+import numpy as np
+
+from optax_ext._src.io import stored
+from optax_ext._src.io.chunks import Chunk
+from optax_ext._src.io.model import Model
+
+_ROWS = 1000
+_FEWEST_FEATURES = 4  # Fewer may well all be new.
+
+
+def check(model: Model, chunk: Chunk) -> None:
+    rows, start = chunk.rows[:_ROWS], chunk.places.shown(0)
+    if len(rows._indices) < _FEWEST_FEATURES or not model.state.num_rows:
+        return
+    known = stored.differ(np.asarray(model.state.table)[rows._indices], stored.unseen_slots(model))
+    first, others = np.split(known, rows._offsets[1:2])
+    if known.mean() < 0.1:
+        warnings.warn(
+            f"{start} and those after it have {len(known):,} features, of which the model has seen "
+            f"{known.sum():,}. Are their format, quoting and columns as in training?",
+            stacklevel=2,
+        )
+    elif not model._dialect.header and len(first) > 1 and first.mean() < 0.1 < others.mean():
+        warnings.warn(
+            f"{start} is scored as a row, but the model has seen {first.sum()} of its {len(first)} "
+            "features. If it is a header, remove it: the model was trained with none.",
+            stacklevel=2,
+        )
