@@ -92,7 +92,7 @@ def ours(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print_setup("polars", "vowpalwabbit")
     first_run = ["env", "JAX_ENABLE_COMPILATION_CACHE=false", *ours("large")["TSV"][0]]
@@ -110,18 +110,18 @@ def main():
                 results[name].append(run(folder, *contender))
         small = {name: run(folder, *contender)[1] for name, contender in ours("small").items()}
 
-    peer_seconds, _, peer_loss = min(results["Vowpal Wabbit itself"])
+    peer_seconds, _, peer_losses = np.array(results["Vowpal Wabbit itself"]).T
     print(f"{arguments.rows:,} synthetic rows. Growth is of peak memory, from a tenth of the rows.")
-    print(f"{'':22}{'best s':>8}{'worst s':>9}{'speed':>7}{'loss':>10}{'peak MB':>9}{'growth':>8}")
+    columns = ("best s", "median s", "speed", "by medians", "loss", "peak MB", "growth")
+    print(f"{'':22}", *(f"{column:>10}" for column in columns))
     for name, runs in results.items():
         seconds, peaks, losses = np.array(runs).T
         if "16" not in name:
-            np.testing.assert_allclose(losses, peer_loss, atol=5e-4, err_msg=name)
-        growth = f"{peaks.max() / small[name]:8.2f}" if name in small else ""
-        print(
-            f"{name:22}{seconds.min():8.1f}{seconds.max():9.1f}{peer_seconds / seconds.min():7.2f}"
-            f"{losses[0]:10.5f}{peaks.max():9.0f}{growth}"
-        )
+            np.testing.assert_allclose(losses, peer_losses, atol=5e-4, err_msg=name)
+        times = [f"{of(seconds):10.1f}" for of in (np.min, np.median)]
+        speeds = [f"{of(peer_seconds) / of(seconds):10.2f}" for of in (np.min, np.median)]
+        growth = f"{peaks.max() / small[name]:10.2f}" if name in small else ""
+        print(f"{name:22}", *times, *speeds, f"{losses[0]:10.5f} {peaks.max():10.0f}", growth)
     cost = min(results["TSV, 16 settings"])[0] / min(results["TSV"])[0]
     print(f"16 settings cost {cost:.2f} times one")
 

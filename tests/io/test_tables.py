@@ -271,7 +271,11 @@ def test_a_bad_line_is_named(line, message, block, read):
     [
         (CLEAN, {"numeric": "price"}, "numeric names the column 'price'.*'site', 'city'"),
         ("1,a,5\n0,b,x7\n", {"header": False, "label": 0, "numeric": 2}, "'x7' as column 2"),
-        ("Report\n" + CLEAN, {}, "line 2 has 5 cells, but the table starts on line 1 with 1"),
+        (
+            "Report\n" + CLEAN,
+            {},
+            "line 2 has 5 cells, but the table starts on line 1 with 1.*title",
+        ),
         ("Report,,,,\n" + CLEAN, {"ignore": "site"}, "a title above the header"),
         ("label|x\n1|a\n", {"label": "label", "ignore": "x"}, "give --separator"),
         ("a,b\n1,2\n\ufeffa,b\n", {}, "line 3 repeats the header"),

@@ -78,9 +78,13 @@ def _refuse_repeated_header(frame: pl.DataFrame, header: list[str]) -> None:
 def _check_widths(block: Records, first: Records, source: str) -> None:
     for row in np.flatnonzero(block.widths != first.widths[0]):
         count = "1 cell" if block.widths[row] == 1 else f"{block.widths[row]} cells"
+        is_title = (
+            first.widths[0] < block.widths[row] == block.widths[-1] and row < len(block.lines) - 1
+        )
+        hint = " If a title or notes stand above the header, remove them." if is_title else ""
         raise ValueError(
             f"{source}, line {block.lines[row]} has {count}, but the table starts on line "
-            f"{first.lines[0]} with {first.widths[0]}, separated by {first.separator!r}."
+            f"{first.lines[0]} with {first.widths[0]}, separated by {first.separator!r}.{hint}"
         )
 
 

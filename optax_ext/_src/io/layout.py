@@ -117,7 +117,7 @@ def hint(header: Sequence[str]) -> str:
     """Why a header may not be the one that was meant."""
     if len(header) == 1:
         return " If that is several names, give --separator (separator=)."
-    if len(header) > 1 and not any(header[1:]):
+    if header and header.count("") >= min(2, len(header) - 1):
         return " If that line is a title above the header, remove it."
     return ""
 

@@ -125,10 +125,11 @@ def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: A
     def padded(array: Any, length: int, dtype: Any, fill: Any) -> Any:
         if array is None:
             return xp.full(length, fill, dtype)
-        padding = xp.broadcast_to(xp.array(fill, dtype), length - len(array))
-        if xp is np:
-            return np.concatenate([array, padding], out=_aligned(length, dtype))
-        return xp.concatenate([array, padding], dtype=dtype)
+        if xp is jnp:
+            return jnp.concatenate([array, jnp.full(length - len(array), fill, dtype)], dtype=dtype)
+        result = _aligned(length, dtype)
+        result[: len(array)], result[len(array) :] = array, fill
+        return result
 
     return Block(
         padded(rows._indices, num_entries, np.int32, 0),
