@@ -110,6 +110,9 @@ def test_evaluation_matches_scikit_learn(trained):
     )
     assert found == (80, pytest.approx(loss, abs=1e-6), pytest.approx(auc, abs=1e-3))
     assert ox.io.train(LOG, rule("ftrl"), FEATURES, holdout=NEW).holdout == found
+    with pytest.warns(UserWarning, match="lacks columns .*'w'"):
+        unweighted = ox.io.evaluate(trained, NEW.drop("w"))
+    assert unweighted.loss == pytest.approx(log_loss(NEW["click"], predictions), abs=1e-6)
 
 
 @pytest.mark.parametrize("batch_size", [1, 7])

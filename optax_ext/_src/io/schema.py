@@ -116,7 +116,8 @@ class ColumnFinder:
         self, trained: Layout, source: str, present: set[str], names: Sequence[str]
     ) -> None:
         """As within one run, a table to learn from may lack some categories, but nothing else."""
-        roles = ["numeric", "bucket", *(["label", "weight"] if self.purpose.needs_label else [])]
+        roles = ["numeric", "bucket"]
+        roles += ["label"] * self.purpose.needs_label + ["weight"] * (self.purpose is Purpose.LEARN)
         needed = set().union(*map(trained.names_of, roles), *trained.crosses)
         categories = trained.names_of("category") - {""}
         if self.purpose is not Purpose.LEARN or not categories & present:
@@ -126,7 +127,8 @@ class ColumnFinder:
                 f"{source} lacks columns that the model was trained on: {listed(lacking)}. Its "
                 f"header is {listed(names)}.{layouts.hint(names)}"
             )
-        if lacking := sorted(categories - present):
+        weights = trained.names_of("weight") if self.purpose is Purpose.EVALUATE else set()
+        if lacking := sorted((categories | weights) - present):
             _warn(f"{source} lacks columns that the model was trained on: {listed(lacking)}.")
 
 
