@@ -16,6 +16,7 @@ import optax
 from jax import Array
 
 from optax_ext._src.core.compensated import Sum
+from optax_ext._src.core.nodes import pytree_node
 from optax_ext._src.core.protocol import Method
 from optax_ext._src.core.types import ScalarOrSchedule
 
@@ -118,8 +119,8 @@ class Rule(abc.ABC):
 @dataclass_transform(frozen_default=True)
 def rule_class(cls: _RuleType) -> _RuleType:
     """Makes a rule a pytree of its hyperparameters, so that new values compile nothing."""
-    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-    return cls
+    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    return pytree_node(cls)
 
 
 class RuleTransformation(Method):

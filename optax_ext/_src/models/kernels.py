@@ -9,11 +9,12 @@ from jax import Array
 
 from optax_ext._src.core import checks
 from optax_ext._src.core.linalg import times
+from optax_ext._src.core.nodes import pytree_node
 
 NAMES = "linear", "rbf", "poly"
 
 
-@jax.tree_util.register_dataclass
+@pytree_node
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str = dataclasses.field(metadata={"static": True})  # One of `NAMES`, or "custom".

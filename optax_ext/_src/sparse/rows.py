@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.core.checks import is_traced
+from optax_ext._src.core.nodes import pytree_node
 from optax_ext._src.sparse import repeats
 
 _MOST = 2**31 - 2  # Indices and offsets are int32, and one value is kept to mean "no feature".
@@ -35,7 +35,7 @@ def refuse(
         raise RowError(row, fault.format(str(shown[first])))
 
 
-@jax.tree_util.register_dataclass
+@pytree_node
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseRows:
     """Rows for `linear_learner`. Build them with `from_indices` or `from_scipy`.

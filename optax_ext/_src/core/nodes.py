@@ -1,0 +1,35 @@
+"""Dataclasses as pytree nodes."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def pytree_node(cls: _Class) -> _Class:
+    """Like `jax.tree_util.register_dataclass`, with `metadata={"static": True}` for static fields.
+
+    There, two classes with as many fields have equal structures, so `jit` can run the code that it
+    compiled for one on the other, whenever their hashes happen to meet.
+    """
+    fields = dataclasses.fields(cls)
+    static = [field.name for field in fields if field.metadata.get("static")]
+    children = [field.name for field in fields if field.name not in static]
+
+    def values(node: Any, names: list[str]) -> tuple[Any, ...]:
+        return tuple(getattr(node, name) for name in names)
+
+    def flatten(node: Any) -> tuple[Any, Any]:
+        return values(node, children), values(node, static)
+
+    def flatten_with_keys(node: Any) -> tuple[Any, Any]:
+        keys = map(jax.tree_util.GetAttrKey, children)
+        return list(zip(keys, values(node, children), strict=True)), values(node, static)
+
+    def unflatten(fixed: Any, leaves: Any) -> Any:
+        return cls(**dict(zip(static + children, (*fixed, *leaves), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
