@@ -53,6 +53,8 @@ class Model:
 
     def __post_init__(self) -> None:
         self.learner._check_state(self.state)
+        if self.learner.mesh is not None:
+            self._leave_the_mesh()
         if self.features.num_features != self.learner.num_features:
             raise ValueError(
                 f"features hash into {self.features.num_features:,} weights, but the learner has "
@@ -60,6 +62,15 @@ class Model:
             )
         if self._unfinished and not self._unfinished.led_to(self.state):
             object.__setattr__(self, "_unfinished", None)
+
+    def _leave_the_mesh(self) -> None:
+        if not getattr(self.state.table, "is_fully_addressable", True):
+            raise ValueError(
+                "A Model lives on one device, and this table is spread over several processes. "
+                "Checkpoint the state with Orbax instead."
+            )
+        object.__setattr__(self, "learner", dataclasses.replace(self.learner, mesh=None))
+        object.__setattr__(self, "state", jax.device_put(jax.device_get(self.state)))
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -38,6 +38,11 @@ class Plan(NamedTuple):
     step_entries: int  # The most that one step may have.
     entries: int
     rows: int
+    axes: tuple[str, ...] = ()  # Those of the mesh that the table is split over, if it is.
+
+    def total(self, part: Array) -> Array:
+        """A sum over this device's features, made one over all of them."""
+        return lax.psum(part, self.axes) if self.axes else part
 
     @property
     def room(self) -> int:
@@ -154,6 +159,8 @@ def window(span: Block, first: Array, plan: Plan) -> Block:
     ends = lax.dynamic_slice_in_dim(span.offsets, first, plan.rows + 1)
     start, step_ends = ends[0], ends[plan.batch_size :: plan.batch_size]
     fitting = jnp.sum(step_ends - start <= plan.entries, dtype=jnp.int32)
+    if plan.axes:  # The devices take their steps together.
+        fitting = lax.pmin(fitting, plan.axes)
     size = jnp.minimum(fitting * plan.batch_size, span.size - first)
 
     def of_rows(array: Array) -> Array:

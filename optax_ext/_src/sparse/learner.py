@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 
 from optax_ext._src.core import checks
 from optax_ext._src.core.leafwise import cast_floats
-from optax_ext._src.core.rule import Clock, Rule
-from optax_ext._src.core.status import Status
-from optax_ext._src.sparse import blocks, loop, losses, screening
+from optax_ext._src.core.rule import Rule
+from optax_ext._src.sparse import blocks, loop, losses, screening, sharded
+from optax_ext._src.sparse.routing import Router
 from optax_ext._src.sparse.rows import SparseRows
-from optax_ext._src.sparse.state import LearnerState, packed
+from optax_ext._src.sparse.state import LearnerState
 
 _MOST_BATCH = 2**20
+_PREDICTED_TOGETHER = 256  # Rows that are planned as one step on a mesh.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +34,7 @@ class LinearLearner:
     dtype: np.dtype
     _rule: Rule = dataclasses.field(repr=False)
     _loss: losses.Loss = dataclasses.field(repr=False)
+    mesh: Mesh | None = None
 
     def init(self, coef: Any = None, intercept: Any = None) -> LearnerState:
         """A state that starts from exactly these weights, or from zeros.
@@ -46,7 +49,10 @@ class LinearLearner:
             if not checks.is_traced(intercept) and np.any(intercept):
                 raise ValueError("intercept is not zero, but the learner has intercept=False.")
             intercept = None
-        return _initial_state(self._table_shape, self._rule, coef, intercept)
+        if self.mesh is not None:
+            self._refuse_tracers(coef, intercept)
+            return sharded.initial_state(self.mesh, self._table_shape, self._rule, coef, intercept)
+        return loop.initial_state(self._table_shape, self._rule, coef, intercept)
 
     def learn(
         self, state: LearnerState, rows: SparseRows, *, donate: bool = False
@@ -70,12 +76,9 @@ class LinearLearner:
         self, state: LearnerState, rows: SparseRows, donate: bool
     ) -> tuple[LearnerState, Callable[[], Array]]:
         """`learn`, which runs in the background until the margins are asked for."""
-        self._check_state(state)
-        rows = self._checked_rows(rows)
-        if rows.y is None:
-            raise ValueError("learn needs labels: pass y when you build the SparseRows.")
-        if not checks.is_traced(rows):
-            screening.Labels(self._loss, self.dtype).check(rows)
+        if self.mesh is not None:
+            return self._learn_on_mesh(self.mesh, state, rows, donate)
+        rows = self._labelled(self._checked_rows(state, rows))
         planner = self._planner(self.batch_size)
         if not donate and not checks.is_traced(state, rows, self._rule):
             state = _copied(state)  # Under `jit` this is a tracer, even of a concrete state.
@@ -88,20 +91,20 @@ class LinearLearner:
         margins = []
         for plan, span in blocks.spans(rows, planner, self.dtype):
             state, found = loop.learn_span(self._loss, plan, self._rule, state, span)
-            margins.append((found, span.size))
+            margins.append((found, slice(span.size)))
         return state, lambda: self._joined(margins)
 
     def predict(self, state: LearnerState, rows: SparseRows) -> Array:
         """The margins `x·coef + intercept + base_margin`. Inside a trace, a bad row's is NaN."""
-        self._check_state(state)
-        rows = self._checked_rows(rows)
-        rows, planner = dataclasses.replace(rows, y=None, weights=None), self._planner(1)
+        if self.mesh is not None:
+            return self._predict_on_mesh(self.mesh, state, rows)
+        rows, planner = _unlabelled(self._checked_rows(state, rows)), self._planner(1)
         if checks.is_traced(state, rows, self._rule):
-            span = blocks.whole(rows, planner.plan(0), self.dtype)
-            return loop.predict_traced(self._rule, state, span)[: len(rows)]
+            span = blocks.whole(rows, plan := planner.plan(0), self.dtype)
+            return loop.predict_traced(plan, self._rule, state, span)[: len(rows)]
         return self._joined(
             [
-                (loop.predict_span(plan, self._rule, state, span), span.size)
+                (loop.predict_span(plan, self._rule, state, span), slice(span.size))
                 for plan, span in blocks.spans(rows, planner, self.dtype)
             ]
         )
@@ -110,6 +113,43 @@ class LinearLearner:
         """`(coef, intercept)`, with every weight caught up. Without an intercept, that is 0."""
         self._check_state(state)
         return loop.read_params(self._rule, state)
+
+    def _learn_on_mesh(
+        self, mesh: Mesh, state: LearnerState, rows: SparseRows, donate: bool
+    ) -> tuple[LearnerState, Callable[[], Array]]:
+        self._refuse_tracers(state, rows)
+        router, margins = Router(mesh, self.num_features, self.dtype), []
+        with router.failing_together():
+            rows = self._labelled(self._checked_rows(state, rows))
+        state = sharded.placed(mesh, state)
+        state = state if donate else _copied(state)
+        for plan, sent, own in router.spans(rows, self._planner(self.batch_size)):
+            state, found = sharded.learn_span(mesh, self._loss, plan, self._rule, state, *sent)
+            margins.append((found, own))
+        return state, lambda: self._joined(margins)
+
+    def _predict_on_mesh(self, mesh: Mesh, state: LearnerState, rows: SparseRows) -> Array:
+        self._refuse_tracers(state, rows)
+        router = Router(mesh, self.num_features, self.dtype)
+        with router.failing_together():
+            rows = _unlabelled(self._checked_rows(state, rows))
+        state, spans = (
+            sharded.placed(mesh, state),
+            router.spans(rows, self._planner(_PREDICTED_TOGETHER)),
+        )
+        return self._joined(
+            [
+                (sharded.predict_span(mesh, plan, self._rule, state, *sent), own)
+                for plan, sent, own in spans
+            ]
+        )
+
+    def _refuse_tracers(self, *given: Any) -> None:
+        if checks.is_traced(given, self._rule):
+            raise TypeError(
+                "A learner with a mesh sorts its rows on the host, so it cannot run inside jit, "
+                "vmap or grad. Call it outside them, where it compiles itself; num_models sweeps."
+            )
 
     @property
     def _models(self) -> tuple[int, ...]:
@@ -127,13 +167,16 @@ class LinearLearner:
         """Starting weights that broadcast to `shape` and the models' axis."""
         if given is None:
             return np.zeros((), self.dtype)
+        # Weights that are spread over a mesh may fit on no one host.
+        is_spread = self.mesh is not None and isinstance(given, Array)
+        xp: Any = jnp if is_spread or checks.is_traced(given) else np
         with np.errstate(over="ignore"):
-            array = (jnp if checks.is_traced(given) else np).asarray(given, self.dtype)
+            array = xp.asarray(given, self.dtype)
         shapes = dict.fromkeys([shape, shape + self._models])
         if array.shape not in shapes:
             needed = " or ".join(map(str, shapes))
             raise ValueError(f"{name} must have shape {needed}, got {array.shape}.")
-        if not checks.is_traced(array) and not np.isfinite(array).all():
+        if not checks.is_traced(array) and not xp.isfinite(array).all():
             raise ValueError(f"{name} must be finite in {self.dtype}.")
         return array[..., None] if self._models and array.shape == shape else array
 
@@ -149,7 +192,8 @@ class LinearLearner:
                 f"{described(*needed)}."
             )
 
-    def _checked_rows(self, rows: SparseRows) -> SparseRows:
+    def _checked_rows(self, state: LearnerState, rows: SparseRows) -> SparseRows:
+        self._check_state(state)
         if not isinstance(rows, SparseRows):
             raise TypeError(
                 f"rows must be SparseRows, got {type(rows).__name__}: build them with "
@@ -165,35 +209,30 @@ class LinearLearner:
             screening.check_features(rows, self.num_features, self.dtype)
         return rows
 
-    def _joined(self, margins: list[tuple[Array, int]]) -> Array:
+    def _labelled(self, rows: SparseRows) -> SparseRows:
+        if rows.y is None:
+            raise ValueError("learn needs labels: pass y when you build the SparseRows.")
+        if not checks.is_traced(rows):
+            screening.Labels(self._loss, self.dtype).check(rows)
+        return rows
+
+    def _joined(self, margins: list[tuple[Array, Any]]) -> Array:
+        """Takes each span's margins, and which of them are those of the caller's rows."""
         empty = np.zeros((0, *self._models), self.dtype)
         if checks.is_traced(margins):  # From a tracer that a schedule or a loss closes over.
-            return jnp.concatenate([empty, *(found[:size] for found, size in margins)])
+            return jnp.concatenate([empty, *(found[own] for found, own in margins)])
         # On the host, since JAX would compile a concatenation for each new length.
-        parts = (np.asarray(found)[:size] for found, size in margins)
+        parts = (np.asarray(found)[own] for found, own in margins)
         return jax.device_put(np.concatenate([empty, *parts]))
+
+
+def _unlabelled(rows: SparseRows) -> SparseRows:
+    return dataclasses.replace(rows, y=None, weights=None)
 
 
 @jax.jit
 def _copied(state: LearnerState) -> LearnerState:
     return jax.tree.map(jnp.copy, state)
-
-
-@loop.compiled(static_argnums=0)
-def _initial_state(
-    table_shape: tuple[int, ...], rule: Rule, coef: Array, intercept: Array | None
-) -> LearnerState:
-    num_features, _, *models = table_shape
-    if intercept is not None:
-        intercept = packed(rule.unpenalised().init(jnp.broadcast_to(intercept, models)), 0)
-    return LearnerState(
-        table=packed(rule.init(jnp.broadcast_to(coef, (num_features, *models))), 1),
-        intercept=intercept,
-        clock=Clock.start(coef.dtype, tuple(models)),
-        num_rows=jnp.zeros((), jnp.int32),
-        status=jnp.full(models, int(Status.RUNNING), jnp.int32),
-        first_bad_row=jnp.full(models, -1, jnp.int32),
-    )
 
 
 def _check_setting(name: str, value: Any, num_models: int | None, dtype: np.dtype) -> None:
@@ -218,6 +257,7 @@ def linear_learner(
     batch_size: int = 1,
     num_models: int | None = None,
     dtype: Any = jnp.float32,
+    mesh: Mesh | None = None,
 ) -> LinearLearner:
     """A linear model in which a row costs its own features, whatever the size of the table.
 
@@ -234,6 +274,9 @@ def linear_learner(
         num_models: Trains this many models in one pass. Hyperparameters may then have shape
             `(num_models,)`, and margins and weights gain a last axis of that size.
         dtype: float32 or float64.
+        mesh: Splits the table by feature over all of this `jax.sharding.Mesh`, whose size must
+            divide `num_features`. Each of its processes then passes its own rows to `learn` and
+            `predict`, and gets their margins. The stream takes one row from each in turn.
 
     Example:
         >>> rows = ox.SparseRows.from_indices([[0, 2], [1, -1]], y=[1, 0])
@@ -259,12 +302,16 @@ def linear_learner(
         num_models = checks.size("num_models", num_models)
     for name, value in rule.settings().items():
         _check_setting(name, value, num_models, dtype)
+    num_features = checks.size("num_features", num_features)
+    if mesh is not None:
+        sharded.check_mesh(mesh, num_features)
     return LinearLearner(
-        num_features=checks.size("num_features", num_features),
+        num_features=num_features,
         intercept=bool(intercept),
         batch_size=checks.size("batch_size", batch_size, most=_MOST_BATCH),
         num_models=num_models,
         dtype=dtype,
         _rule=cast_floats(rule.warm(), dtype),
         _loss=losses.resolve(loss),
+        mesh=mesh,
     )

@@ -13,7 +13,7 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.sparse import blocks, screening
 from optax_ext._src.sparse.blocks import Block, Plan
 from optax_ext._src.sparse.losses import Loss
-from optax_ext._src.sparse.state import LearnerState, read_intercept, unpacked
+from optax_ext._src.sparse.state import LearnerState, initial, read_intercept, unpacked
 from optax_ext._src.sparse.step import Carry, step
 
 _MOST_ROWS = 2**31 - 1
@@ -100,11 +100,12 @@ def _with_outcome(state: LearnerState, loss: Loss, span: Block, margins: Array) 
     )
 
 
+initial_state = compiled(initial, static_argnums=0)
 learn_span = compiled(_learn_span, static_argnums=(0, 1), donate_argnums=3)
 learn_span_traced = compiled(_learn_span, static_argnums=(0, 1))
 
 
-def _margins(rule: Rule, state: LearnerState, block: Block) -> Array:
+def _margins(plan: Plan, rule: Rule, state: LearnerState, block: Block) -> Array:
     slots = unpacked(rule, state.table.at[block.indices].get(mode="clip"), 1)
     values = block.values.reshape(-1, *(1,) * state.status.ndim)
     margins = jax.ops.segment_sum(
@@ -113,7 +114,7 @@ def _margins(rule: Rule, state: LearnerState, block: Block) -> Array:
         num_segments=len(block.y),
         indices_are_sorted=True,
     )
-    margins += read_intercept(rule, state.intercept, state.clock)
+    margins = plan.total(margins) + read_intercept(rule, state.intercept, state.clock)
     if block.base_margins is not None:
         margins += block.base_margins.reshape(-1, *values.shape[1:])
     return margins
@@ -124,15 +125,15 @@ def predict_span(plan: Plan, rule: Rule, state: LearnerState, span: Block) -> Ar
     """Block by block, so that the padding costs nothing."""
 
     def predict_block(carry: None, block: Block) -> tuple[None, Array]:
-        return carry, _margins(rule, state, block)
+        return carry, _margins(plan, rule, state, block)
 
     return _over_blocks(predict_block, None, plan, state, span)[1]
 
 
-@compiled
-def predict_traced(rule: Rule, state: LearnerState, span: Block) -> Array:
+@compiled(static_argnums=0)
+def predict_traced(plan: Plan, rule: Rule, state: LearnerState, span: Block) -> Array:
     """With no loop, so that `jax.grad` goes through it."""
-    return _margins(rule, state, screening.screened_entries(span, len(state.table)))
+    return _margins(plan, rule, state, screening.screened_entries(span, len(state.table)))
 
 
 @compiled

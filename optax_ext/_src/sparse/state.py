@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_ext._src.core.rule import Clock, Rule, Slots
+from optax_ext._src.core.status import Status
 
 
 class LearnerState(NamedTuple):
@@ -18,6 +19,22 @@ class LearnerState(NamedTuple):
     num_rows: Array  # Rows given to `learn` since `init`. It stops at 2³¹ − 1.
     status: Array  # `Status.RUNNING`, or why the first skipped row was skipped.
     first_bad_row: Array  # That row, counted like `num_rows`; −1 if there is none.
+
+
+def initial(
+    table_shape: tuple[int, ...], rule: Rule, coef: Array, intercept: Array | None
+) -> LearnerState:
+    num_features, _, *models = table_shape
+    if intercept is not None:
+        intercept = packed(rule.unpenalised().init(jnp.broadcast_to(intercept, models)), 0)
+    return LearnerState(
+        table=packed(rule.init(jnp.broadcast_to(coef, (num_features, *models))), 1),
+        intercept=intercept,
+        clock=Clock.start(coef.dtype, tuple(models)),
+        num_rows=jnp.zeros((), jnp.int32),
+        status=jnp.full(models, int(Status.RUNNING), jnp.int32),
+        first_bad_row=jnp.full(models, -1, jnp.int32),
+    )
 
 
 def packed(slots: Slots, axis: int) -> Array:

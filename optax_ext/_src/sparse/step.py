@@ -88,7 +88,7 @@ def step(
     sums = jnp.zeros((plan.tile if single else plan.batch_size, *models), table.dtype)
     old, weights, sums = entries.loop(read, (old, weights, sums))
     bias = read_intercept(rule, intercept, clock)
-    margins = (sums.sum(axis=0, keepdims=True) if single else sums) + bias
+    margins = plan.total(sums.sum(axis=0, keepdims=True) if single else sums) + bias
     if block.base_margins is not None:
         margins += of_batch(block.base_margins)
     slopes = loss.slope(margins, of_batch(block.y)).astype(table.dtype) * of_batch(block.weights)
@@ -116,7 +116,8 @@ def step(
 
     new, taint = entries.loop(write, (new, jnp.zeros((plan.tile, *models), table.dtype)))
     next_clock = rule.tick(clock)
-    sound = usable.any(axis=0) & (taint.sum(axis=0) == 0) & jnp.isfinite(next_clock.elapsed.high)
+    sound = usable.any(axis=0) & jnp.isfinite(next_clock.elapsed.high)
+    sound &= plan.total(taint.sum(axis=0)) == 0
     if intercept is not None:
         slots = rule.unpenalised().write(unpacked(rule, intercept, 0), bias, slopes.sum(0), clock)
         sound &= _taint(slots) == 0
