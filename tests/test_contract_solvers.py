@@ -259,8 +259,8 @@ def test_works_injected_and_chained_under_vmap_on_an_equinox_model(name):
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_works_on_sharded_parameters(name, axis_type):
     keeps = name.removeprefix("scale_by_") not in EXEMPT["sharding"]
-    if not keeps and axis_type == jax.sharding.AxisType.Explicit:
-        return  # It would have to gather them, which that mode leaves to the user.
+    if name in SEARCHES and axis_type == jax.sharding.AxisType.Explicit:
+        return  # Whatever the tree makes would have to be sharded alike.
     mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu"))
     sharding, params = jax.NamedSharding(mesh, jax.P("x")), tree(0)["bias"]
     case = Solver.on(name, params)

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +13,18 @@ XS, YS = np.arange(1.0, 6), {"scale": np.arange(3.0), "shift": np.ones((3, 2))}
 GRID = XS[:, None, None] * YS["scale"][:, None] + YS["shift"]
 
 
-@pytest.fixture(params=["devices", "cores", "traced"])
+@pytest.fixture(params=["devices", "cores", "traced", "mesh", "traced on a mesh", "mesh is set"])
 def sweep(request, monkeypatch):
     if request.param == "cores":
         monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
-    if request.param != "traced":
-        return ox.sweep
-    return lambda fn, *axes, **options: jax.jit(lambda: ox.sweep(fn, *axes, **options))()
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
+    plain = functools.partial(ox.sweep, mesh=mesh) if request.param.endswith("mesh") else ox.sweep
+
+    def traced(fn, *axes, **options):
+        return jax.jit(lambda: plain(fn, *axes, **options))()
+
+    with jax.set_mesh(mesh) if request.param == "mesh is set" else contextlib.nullcontext():
+        yield traced if request.param.startswith("traced") else plain
 
 
 @pytest.mark.parametrize("batch_size", [None, 4, 100])
@@ -51,6 +59,24 @@ def test_sweeps_solves_and_their_settings(sweep):
     found = sweep(point, [0.2, 0.4, 2.0], XS)
     assert found.success.tolist() == [[True] * 5, [True] * 5, [False] * 5]
     assert_close(found.params[1], XS)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_each_device_takes_a_share(given):
+    mesh = jax.make_mesh((2,), ("points",), devices=jax.devices("cpu")) if given else None
+
+    def device(x):
+        # Without a mesh, `fn` is first traced outside one.
+        is_shared = jax.sharding.get_abstract_mesh().axis_names
+        return jax.lax.axis_index("points") if is_shared else -1
+
+    assert ox.sweep(device, XS, mesh=mesh).tolist() == [0, 0, 0, 1, 1]
+
+
+def test_leaves_the_devices_to_sharded_data():
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
+    data = jax.device_put(np.arange(4.0), jax.NamedSharding(mesh, jax.P("x")))
+    assert_close(ox.sweep(lambda x: (x * data).sum(), XS), 6 * XS)
 
 
 def test_differentiates_through_a_closure(sweep):

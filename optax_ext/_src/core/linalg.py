@@ -1,6 +1,7 @@
 """Dense linear algebra on flattened pytrees."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +18,44 @@ _SMALL = 4096  # Entries. Below this, a product is quicker fused with its neighb
 def flat(tree: PyTree) -> Array:
     """The leaves as one vector, in the order of `jax.flatten_util.ravel_pytree`."""
     dtype = trees.scalar_type(tree)
-    return jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)])
+    return jnp.concatenate(
+        [_gathered(leaf).ravel().astype(dtype) for leaf in jax.tree.leaves(tree)]
+    )
 
 
 def unflat(vector: Array, like: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(like)
     parts = lax.split(vector, [np.size(leaf) for leaf in leaves]) if leaves[1:] else [vector]
-    shaped = [part.reshape(np.shape(leaf)) for part, leaf in zip(parts, leaves, strict=True)]
+    shaped = [_shaped_like(part, leaf) for part, leaf in zip(parts, leaves, strict=True)]
     return trees.cast_like(jax.tree.unflatten(structure, shaped), like)
+
+
+def explicit_sharding(leaf: Any) -> Any:
+    """How `leaf` is split along a mesh's explicit axes, where JAX gathers nothing unasked."""
+    sharding = jax.typeof(leaf).sharding if isinstance(leaf, Array) else None
+    return sharding if sharding is not None and any(sharding.spec) else None
+
+
+def _gathered(leaf: Any) -> Array:
+    sharding = explicit_sharding(leaf)
+    return jax.reshard(leaf, sharding.update(spec=jax.P())) if sharding else jnp.asarray(leaf)
+
+
+def _shaped_like(part: Array, leaf: Any) -> Array:
+    part, sharding = part.reshape(np.shape(leaf)), explicit_sharding(leaf)
+    return jax.reshard(part, sharding) if sharding else part
 
 
 def times(a: Array, b: Array) -> Array:
     """`a @ b` in full precision, which an accelerator does not use unasked."""
     if b.ndim == 1 and a.size <= _SMALL:
         return jnp.sum(a * jnp.broadcast_to(b, a.shape), axis=-1)
-    # A CPU has no lower precision, and in jax 0.12 asking for the highest is five times slower.
-    return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
+    return jnp.matmul(a, b, precision=full_precision())
+
+
+def full_precision() -> str | None:
+    """A CPU has no lower one, and in jax 0.12 asking for the highest is five times slower."""
+    return None if jax.default_backend() == "cpu" else "highest"
 
 
 def combined(weights: Array, rows: Array) -> Array:

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
-from optax_ext._src.core import checks
+from optax_ext._src.core import checks, meshes
 from optax_ext._src.core.types import PyTree
 
 _MOST_POINTS = 2**31 - 1
@@ -25,7 +26,11 @@ class _Plan(NamedTuple):
 
 
 def sweep(
-    fn: Callable[..., PyTree], *axes: PyTree, grid: bool = True, batch_size: int | None = None
+    fn: Callable[..., PyTree],
+    *axes: PyTree,
+    grid: bool = True,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
 ) -> PyTree:
     """Evaluates `fn(x, y, ...)` for each `x` of the first axis, each `y` of the second, and so on.
 
@@ -38,6 +43,8 @@ def sweep(
         *axes: Each is a list of numbers, or a pytree of arrays that share a leading dimension.
         grid: True gives each output one leading dimension for each axis. False zips the axes.
         batch_size: How many points run together under `vmap`, on each device or core.
+        mesh: Shares the points among all of this `jax.sharding.Mesh`, inside a trace too. Each of
+            its processes makes the same call, and gets the whole result.
 
     Example:
         >>> ox.sweep(lambda x, y: x * y, [1, 2], [3, 4, 5]).tolist()
@@ -49,24 +56,35 @@ def sweep(
     if batch_size is not None:
         batch_size = checks.size("batch_size", batch_size)
     plan, count = _Plan(checks.hashable(fn), shape, batch_size), math.prod(shape)
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    if mesh is not None:
+        mesh = meshes.checked(mesh)
+        # Results on explicit axes could be differentiated only under `jax.set_mesh`.
+        return _on_mesh(plan, mesh if is_set else Mesh(mesh.devices, mesh.axis_names), axes)
     devices = jax.local_devices()
     cores = (os.cpu_count() or 1) if devices[0].platform == "cpu" else 1
     shares = min(len(devices) if len(devices) > 1 else cores, count)
-    # Equal shares are one compilation. The last is padded by repeating its last point.
-    positions = np.arange(-(-count // shares) * shares, dtype=np.int32).reshape(shares, -1)
-    positions = np.minimum(positions, count - 1)
+    positions = _positions(count, shares)
 
-    if shares == 1 or _in_a_trace(plan, axes, positions[0]):
+    # Under `jax.set_mesh` the devices are those of `fn`'s own arrays.
+    if shares == 1 or is_set or _in_a_trace(plan, axes, positions[0]):
         return _whole(plan, axes)
     if len(devices) > 1:
-        mesh = jax.sharding.Mesh(np.array(devices[:shares]), ("points",))
-        everywhere = jax.device_put(axes, jax.NamedSharding(mesh, jax.P()))
-        return _on_devices(plan, mesh, everywhere, positions.ravel())
+        try:
+            return _on_mesh(plan, Mesh(np.array(devices[:shares]), ("points",)), axes)
+        except NotImplementedError:  # `fn` closes over explicitly sharded data.
+            return _whole(plan, axes)
     # Compiled here, since another thread would not see settings such as `jax.enable_x64()`.
     compiled = _at.lower(plan, axes, positions[0]).compile()
     with ThreadPoolExecutor(shares) as pool:
         parts = list(pool.map(lambda own: jax.block_until_ready(compiled(axes, own)), positions))
     return jax.tree.map(functools.partial(_joined, shape), *parts)
+
+
+def _positions(count: int, shares: int) -> np.ndarray:
+    """Equal shares are one compilation. The last is padded by repeating its last point."""
+    positions = np.arange(-(-count // shares) * shares, dtype=np.int32).reshape(shares, -1)
+    return np.minimum(positions, count - 1)
 
 
 def _as_axis(axis: PyTree) -> PyTree:
@@ -137,13 +155,20 @@ def _whole(plan: _Plan, axes: tuple[PyTree, ...]) -> PyTree:
     return jax.tree.map(functools.partial(_gridded, plan.shape), found)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _on_devices(plan: _Plan, mesh: Any, axes: tuple[PyTree, ...], positions: Array) -> PyTree:
-    share, split = functools.partial(_at, plan), jax.P("points")
-    found = jax.shard_map(
-        share, mesh=mesh, in_specs=(jax.P(), split), out_specs=split, check_vma=False
+def _on_mesh(plan: _Plan, mesh: Mesh, axes: tuple[PyTree, ...]) -> PyTree:
+    positions = _positions(math.prod(plan.shape), mesh.size).ravel()
+    return _shared(
+        plan, mesh, meshes.put(mesh, jax.P(), axes), meshes.put(mesh, meshes.split(mesh), positions)
     )
-    return jax.tree.map(functools.partial(_gridded, plan.shape), found(axes, positions))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _shared(plan: _Plan, mesh: Mesh, axes: tuple[PyTree, ...], positions: Array) -> PyTree:
+    def share(axes: tuple[PyTree, ...], positions: Array) -> PyTree:
+        found = lax.all_gather(_at(plan, axes, positions), mesh.axis_names, tiled=True)
+        return jax.tree.map(functools.partial(_gridded, plan.shape), found)
+
+    return meshes.on_each(mesh, share, (jax.P(), meshes.split(mesh)), jax.P())(axes, positions)
 
 
 def _joined(shape: tuple[int, ...], *parts: Array) -> Array:

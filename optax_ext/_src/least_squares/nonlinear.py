@@ -52,7 +52,7 @@ def flattened(
             raise ValueError("residual_fn must return at least one residual.")
         if any(map(jnp.iscomplexobj, jax.tree.leaves(found))):
             raise TypeError("residual_fn must return real numbers: return (r.real, r.imag).")
-        return jnp.concatenate([jnp.ravel(r).astype(x.dtype) for r in jax.tree.leaves(found)])
+        return flat(jax.tree.map(lambda r: jnp.asarray(r).astype(x.dtype), found))
 
     return residuals
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core import trees
-from optax_ext._src.core.linalg import times
+from optax_ext._src.core.linalg import explicit_sharding, full_precision, times
 from optax_ext._src.core.types import PyTree
 from optax_ext._src.second_order.secant import Pair
 
@@ -113,9 +113,10 @@ class LimitedMemory(NamedTuple):
 
 def _projection(ring: Array, x: Array) -> Array:
     # With explicit sharding, a matrix product would ask where its result belongs.
-    if x.size < _LARGE or any(jax.typeof(x).sharding.spec):
+    if x.size < _LARGE or explicit_sharding(x):
         return (ring * x[None]).sum(axis=tuple(range(1, ring.ndim)))
-    return times(ring.reshape(len(ring), -1), x.ravel())
+    # Not raveled, which would gather a ring that is sharded along any axis of `x` but the first.
+    return jnp.tensordot(ring, x, x.ndim, precision=full_precision())
 
 
 def _combination(weights: Array, ring: Array) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from optax_ext._src.core import meshes
 from optax_ext._src.sparse import repeats
 from optax_ext._src.sparse.blocks import Block, Plan, Planner
 from optax_ext._src.sparse.rows import SparseRows
@@ -113,7 +114,7 @@ class Router:
         devices = self._mesh.devices.ravel()[self._teams[self._rank]]
         return jax.make_array_from_single_device_arrays(
             (self._mesh.size, *local.shape[1:]),
-            jax.NamedSharding(self._mesh, jax.P(self._mesh.axis_names)),
+            jax.NamedSharding(self._mesh, meshes.split(self._mesh)),
             [jax.device_put(own[None], device) for own, device in zip(local, devices, strict=True)],
         )
 
@@ -128,8 +129,7 @@ class Router:
 @functools.partial(jax.jit, static_argnums=0)
 def _gathered(mesh: Mesh, spread: Array) -> Array:
     gather = functools.partial(lax.all_gather, axis_name=mesh.axis_names, tiled=True)
-    specs = {"in_specs": jax.P(mesh.axis_names), "out_specs": jax.P()}
-    return jax.shard_map(gather, mesh=mesh, check_vma=False, **specs)(spread)
+    return meshes.on_each(mesh, gather, meshes.split(mesh), jax.P())(spread)
 
 
 def _places(counts: list[int], rank: int) -> np.ndarray:

@@ -23,7 +23,9 @@ def mesh_of(axis_type=EXPLICIT):
 
 
 def pair(optimizer, num_features=40, **options):
-    return [ox.linear_learner(optimizer, num_features, mesh=m, **options) for m in (mesh_of(), None)]
+    return [
+        ox.linear_learner(optimizer, num_features, mesh=m, **options) for m in (mesh_of(), None)
+    ]
 
 
 def outcome(learner, rows, *start):

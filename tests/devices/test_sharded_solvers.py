@@ -1,0 +1,60 @@
+"""Solvers on sharded parameters. The contract holds each method's state to their sharding."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close
+
+import optax_ext as ox
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+RANDOM = np.random.default_rng(0)
+# Large enough for the products that large leaves take, and split along each axis in turn.
+TARGET = {name: RANDOM.normal(size=(64, 128)).astype("f4") for name in ("rows", "columns")}
+TARGET["flat"] = RANDOM.normal(size=8192).astype("f4")
+SPECS = {"rows": jax.P("x"), "columns": jax.P(None, "x"), "flat": jax.P("x")}
+
+
+@pytest.fixture(params=[jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)
+def split(request):
+    mesh = jax.make_mesh((2,), ("x",), (request.param,), devices=jax.devices("cpu"))
+    shardings = {name: jax.NamedSharding(mesh, spec) for name, spec in SPECS.items()}
+    return lambda tree: jax.device_put(tree, shardings)
+
+
+def loss(params, target):
+    return sum(jnp.cosh(params[name] - target[name] / 4).sum() for name in params)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [ox.lbfgs(), ox.nonlinear_cg(), ox.newton_cg(), ox.adam(0.1), ox.fobos(0.5, l1=0.1)],
+    ids=["lbfgs", "nonlinear_cg", "newton_cg", "adam", "fobos"],
+)
+def test_a_solve_sends_only_small_sums_and_equals_one_device(optimizer, split):
+    @jax.jit
+    def solved(start, target):
+        return ox.minimize(loss, start, optimizer, args=(target,), max_steps=3)
+
+    start = jax.tree.map(np.zeros_like, TARGET)
+    compiled = solved.lower(split(start), split(TARGET)).compile()
+    exchanges = re.findall(r"= (\(.*?\)|\S+) (all-[\w-]+|collective-[\w-]+)\(", compiled.as_text())
+    assert {operation for _, operation in exchanges} == {"all-reduce"}
+    assert set(re.findall(r"\[([\d,]+)\]", str(exchanges))) <= {"10"}  # The pairs of lbfgs.
+    found = compiled(split(start), split(TARGET))
+    assert_close(found.params, solved(start, TARGET).params, 1e-4)
+    for leaf in jax.tree.leaves((found.params, found.state)):
+        assert leaf.size < 8192 or leaf.addressable_shards[0].data.size == leaf.size // 2
+
+
+def test_a_sharded_solve_is_differentiated(split):
+    def total(scale, start, target):
+        scaled = jax.tree.map(lambda leaf: scale * leaf, target)
+        return ox.minimize(loss, start, args=(scaled,)).params["columns"].sum()
+
+    start = split(jax.tree.map(np.zeros_like, TARGET))
+    slope = jax.jit(jax.grad(total))(1.0, start, split(TARGET))
+    assert_close(slope, TARGET["columns"].sum() / 4, 1e-3)
