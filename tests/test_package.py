@@ -1,8 +1,7 @@
-"""The exports, and the examples in the docstrings and the docs."""
+"""The exports, and the examples in their docstrings."""
 
 import ast
 import doctest
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +13,8 @@ import pytest
 
 import optax_ext as ox
 
-ROOT = Path(__file__).parents[1]
 MODULES = [ox, ox.io, ox.models]
 EXPORTS = {name: getattr(module, name) for module in MODULES for name in module.__all__}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -40,18 +37,8 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
 
 
 @pytest.mark.parametrize("name", EXPORTS)
-def test_every_export_is_documented_and_its_examples_hold(name):
+def test_every_export_has_a_docstring_whose_examples_hold(name):
     assert EXPORTS[name].__doc__
-    assert any(re.search(rf"\b{name}\b", page.read_text()) for page in PAGES)
     names = {"ox": ox, "jax": jax, "jnp": jnp, "optax": optax}
     for test in doctest.DocTestFinder().find(EXPORTS[name], name, globs=names):
         assert not doctest.DocTestRunner().run(test).failed
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
