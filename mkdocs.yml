@@ -74,6 +74,10 @@ nav:
       - command.md
       - files.md
       - saved_models.md
+  - With other libraries:
+      - model_libraries.md
+      - nnx.md
+      - checkpoints.md
   - Coming from:
       - SciPy: scipy.md
       - scikit-learn: scikit_learn.md

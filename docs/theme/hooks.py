@@ -9,14 +9,14 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[2]
-# The files outside docs/ that a page may link to. In the site they go under `files/`.
+# The files outside docs/ that a page may link to. In the site they go under `repository/`.
 LINKED = ["bench/*.py", "examples/*.py", "notebooks/*.ipynb"]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     for pattern in LINKED:
         for path in sorted(ROOT.glob(pattern)):
-            name = f"files/{path.relative_to(ROOT).as_posix()}"
+            name = f"repository/{path.relative_to(ROOT).as_posix()}"
             files.append(File.generated(config, name, abs_src_path=str(path)))
     return files
 
@@ -28,7 +28,7 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
         target = posixpath.normpath(f"docs/{folder}/{link[1]}")
         if target.startswith("docs/"):
             return link[0]
-        return f"]({posixpath.relpath(f'files/{target}', folder)})"
+        return f"]({posixpath.relpath(f'repository/{target}', folder)})"
 
     markdown = re.sub(r"\]\((\.\./[^)]+)\)", to_the_copy, markdown)
     return re.sub(r"(?m)^\|.*", lambda row: _plain_bars(row[0]), markdown)
