@@ -76,7 +76,8 @@ def test_each_device_takes_a_share(given):
 def test_leaves_the_devices_to_sharded_data():
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
     data = jax.device_put(np.arange(4.0), jax.NamedSharding(mesh, jax.P("x")))
-    assert_close(ox.sweep(lambda x: (x * data).sum(), XS), 6 * XS)
+    with jax.set_mesh(mesh):
+        assert_close(ox.sweep(lambda x: (x * data).sum(), XS), 6 * XS)
 
 
 def test_differentiates_through_a_closure(sweep):

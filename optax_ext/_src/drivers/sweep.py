@@ -70,10 +70,7 @@ def sweep(
     if shares == 1 or is_set or _in_a_trace(plan, axes, positions[0]):
         return _whole(plan, axes)
     if len(devices) > 1:
-        try:
-            return _on_mesh(plan, Mesh(np.array(devices[:shares]), ("points",)), axes)
-        except NotImplementedError:  # `fn` closes over explicitly sharded data.
-            return _whole(plan, axes)
+        return _on_mesh(plan, Mesh(np.array(devices[:shares]), ("points",)), axes)
     # Compiled here, since another thread would not see settings such as `jax.enable_x64()`.
     compiled = _at.lower(plan, axes, positions[0]).compile()
     with ThreadPoolExecutor(shares) as pool:
