@@ -36,14 +36,15 @@ def minimize(
 
     Args:
         fun: `fun(params, *args)` returns a real scalar, or `(value, aux)` with `has_aux`.
-        params: The start, any pytree of floats.
+        params: The start, any pytree of floats. Functions in it, as in an Equinox module, are kept.
         optimizer: Any Optax optimizer. By default `ox.lbfgs()`.
         args: Further arguments of `fun`: arrays, numbers, or pytrees of them.
         has_aux: Whether `fun` returns a pair.
         tol: An absolute bound on the residual, which is usually the gradient's max-norm. The
             default test follows the dtype and does not depend on the scale of `fun`.
         max_steps: The most steps to take.
-        state: An earlier solution's `state`, to continue from.
+        state: An earlier solution's `state`, to continue from, also as Orbax restores it without
+            a target.
         history: Keeps each step's value and residual, and with "params" its parameters too.
         optimality_fn: `optimality_fn(params, *args)` is zero at the solution. Only for an
             optimizer that seeks more than a zero gradient, inside a chain that hides it.

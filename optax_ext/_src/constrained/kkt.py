@@ -1,5 +1,6 @@
 """The KKT conditions at any point, from any solver."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,10 @@ from optax_ext._src.constrained import active_set, conditions
 from optax_ext._src.constrained.conditions import Accuracy, Linearised, Scales
 from optax_ext._src.constrained.kkt_report import Holds, KKTReport
 from optax_ext._src.constrained.problem import Constraints, Duals, Multipliers, Problem
-from optax_ext._src.core import checks, trees
+from optax_ext._src.core import checks, holding, matching, trees
 from optax_ext._src.core.linalg import flat
 from optax_ext._src.core.types import PyTree, Scalar
-from optax_ext._src.drivers.solve import check_args
+from optax_ext._src.drivers.solve import checked_args
 
 _NEAR = 1e-3  # Of a constraint's span. Other solvers stop about so far inside an active one.
 _MOST_ROWS, _MOST_ENTRIES = 2_000, 10**8  # Of the Jacobian's part that is formed.
@@ -57,8 +58,8 @@ def kkt(
         (True, 1.0)
     """
     checks.function("fun", fun, "(params, *args)")
-    params = checks.solver_parameters("kkt", params)
-    check_args(args)
+    params = checks.solver_parameters("kkt", holding.held(params))
+    args = checked_args(args)
     box = Constraints.checked(eq, ineq, lower, upper).box(params)
     if not isinstance(multipliers, Multipliers | None):
         raise TypeError(
@@ -70,7 +71,8 @@ def kkt(
         None if side is None else own for side, own in zip((lower, upper), box, strict=True)
     )
     tol = None if tol is None else checks.scalar("tol", checks.nonnegative("tol", tol))
-    return _report(functions, *lax.stop_gradient((params, sides, multipliers, tuple(args), tol)))
+    report = _report(functions, *lax.stop_gradient((params, sides, multipliers, args, tol)))
+    return holding.emptied(report)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -194,6 +196,8 @@ def _completed(problem: Problem, given: Multipliers) -> Duals:
             return zeros
         if zeros is None:
             raise ValueError(f"multipliers.{name} is given, but {name}= is not.")
+        with contextlib.suppress(ValueError):  # Those of an `nnx.Optimizer` are in boxes.
+            own = matching.matched(name, own, zeros)
         own = jnp.asarray(own) if isinstance(zeros, Array) else own
         if trees.shapes(own) != trees.shapes(zeros):
             found, needed = (jax.tree.map(np.shape, x) for x in (own, zeros))

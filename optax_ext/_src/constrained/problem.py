@@ -13,6 +13,11 @@ from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.types import PyTree
 from optax_ext._src.linesearch.box import Box, bounds, check_numbers
 
+_NO_ARGS = (
+    " In your own loop or a chain, give the factory args_like=, and update args=. Flax's "
+    "TrainState.apply_gradients passes on no keywords: call state.tx.update."
+)
+
 
 class Multipliers(NamedTuple):
     """The weights in `L = f + eq·λ + ineq·μ + (lower − x)·z_lower + (x − upper)·z_upper`.
@@ -84,8 +89,7 @@ def _traced_once(name: str, function: Callable[..., PyTree] | None) -> Any:
             name,
             function,
             1 + len(args),
-            "It is called with params and then args, as fun is."
-            + ("" if args else " In your own loop or a chain, give the factory args_like= too."),
+            "It is called with params and then args, as fun is." + ("" if args else _NO_ARGS),
         )
         values = function(params, *args)  # type: ignore[misc]
         kinds = [jnp.result_type(leaf) for leaf in jax.tree.leaves(values)]

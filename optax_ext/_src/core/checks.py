@@ -4,6 +4,7 @@ Each check returns the value to use. A concrete value outside its range raises. 
 cannot, so it becomes NaN, which the drivers report through their status.
 """
 
+import contextlib
 import functools
 import inspect
 import math
@@ -16,10 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._src.core import trees
+from optax_ext._src.core import holding, matching, trees
 from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 
 MOST_DENSE = 10_000  # The side of the largest square matrix: 800 MB in float64.
+_SPLIT = (
+    "pass only the arrays to train, as from equinox.filter(model, equinox.is_inexact_array) or "
+    "nnx.split(model, nnx.Param, ...)"
+)
 
 
 def is_traced(*values: PyTree) -> bool:
@@ -160,6 +165,16 @@ def args_like(value: Any) -> tuple[Any, ...]:
     return tuple(value)
 
 
+def only_numbers(method: str, params: PyTree) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if isinstance(leaf, str) or callable(leaf):
+            kind = "text" if isinstance(leaf, str) else "a function"
+            raise TypeError(
+                f"{method} cannot update params{jax.tree_util.keystr(path)}, which is {kind}: "
+                f"{_SPLIT}."
+            )
+
+
 def parameters(
     method: str,
     params: PyTree,
@@ -167,6 +182,7 @@ def parameters(
     allow_complex: bool,
     for_integers: str = "Cast it to a float dtype, or leave it out with optax.masked",
 ) -> None:
+    only_numbers(method, params)
     for path, leaf in jax.tree.leaves_with_path(params):
         dtype = jnp.result_type(leaf)
         if jnp.issubdtype(dtype, jnp.inexact if allow_complex else jnp.floating):
@@ -177,6 +193,8 @@ def parameters(
             else for_integers
         )
         kind = "complex" if jnp.issubdtype(dtype, jnp.complexfloating) else "not floating-point"
+        if kind != "complex" and any(isinstance(key, jax.tree_util.GetAttrKey) for key in path):
+            remedy += f". If it is a model's counter, key or flag, {_SPLIT}"
         raise TypeError(
             f"{method} cannot update params{jax.tree_util.keystr(path)}, which is {kind} "
             f"({dtype}). {remedy}."
@@ -193,6 +211,7 @@ def solver_parameters(
         whole = jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
         return None if allow_integers and whole else leaf
 
+    only_numbers(method, params)
     rest = jax.tree.map(unless_allowed, params)
     parameters(method, rest, allow_complex=allow_complex, for_integers=remedy)
     for path, leaf in jax.tree.leaves_with_path(rest):
@@ -289,6 +308,8 @@ def like_params(name: str, tree: PyTree, params: PyTree) -> PyTree:
     """Returns `tree` in the parameters' dtypes."""
     if isinstance(tree, list) and jax.tree_util.all_leaves([params]):
         tree = jnp.asarray(tree)
+    with contextlib.suppress(ValueError):  # The message below shows both trees.
+        tree = matching.matched(name, holding.held(tree), params)
     if trees.shapes(tree) != trees.shapes(params):
         found, needed = (jax.tree.map(np.shape, own) for own in (tree, params))
         raise ValueError(f"{name} must have the shapes of params, {needed}, got {found}.")

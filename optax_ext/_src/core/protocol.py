@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_ext._src.core import trees
+from optax_ext._src.core import checks, trees
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 
@@ -128,14 +128,28 @@ def require(method: str, **needed: Any) -> None:
     """Refuses an `update` call that leaves out something that the method needs."""
     if missing := [name for name, given in needed.items() if given is None]:
         keywords = "".join(f", {name}=..." for name in needed if name != "params")
+        flax = " Flax's TrainState.apply_gradients passes on no keywords: call state.tx.update."
         raise ValueError(
             f"{method} needs {' and '.join(missing)}: call update(grads, state, params{keywords}), "
-            "or run it with ox.minimize or ox.solve."
+            f"or run it with ox.minimize or ox.solve.{'' if 'params' in missing else flax}"
         )
+    checks.only_numbers(method, needed.get("params"))
 
 
 def bound(value_fn: Callable[..., Array], keywords: dict[str, Any]) -> Callable[[PyTree], Array]:
     """`value_fn` of the parameters alone. As in Optax, it gets the keywords that it names."""
     named = inspect.signature(value_fn).parameters
     own = {name: given for name, given in keywords.items() if name in named}
-    return lambda params: value_fn(params, **own)
+
+    def of_params(params: PyTree) -> Array:
+        try:
+            return value_fn(params, **own)
+        except (TypeError, AttributeError) as error:
+            if not jax.tree_util.all_leaves([params]):
+                error.add_note(
+                    f"value_fn was called with the parameters alone, a {type(params).__name__}. "
+                    "If it needs the whole model, rebuild that with nnx.merge or equinox.combine."
+                )
+            raise
+
+    return of_params

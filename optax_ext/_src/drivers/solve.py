@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_ext._src.core import checks, trees
+from optax_ext._src.core import checks, holding, trees
 from optax_ext._src.core.linalg import flat, unflat
 from optax_ext._src.core.protocol import Goal, first_status, initial_state
 from optax_ext._src.core.solution import Solution
@@ -19,6 +19,7 @@ from optax_ext._src.core.types import PyTree, Scalar
 from optax_ext._src.drivers import implicit
 from optax_ext._src.drivers.layout import Layout
 from optax_ext._src.drivers.loop import Loop
+from optax_ext._src.drivers.resuming import checked_state
 
 _HIDDEN = (
     "This solution cannot be differentiated, because the optimizer does not show its optimality "
@@ -75,12 +76,11 @@ def run(
 ) -> Solution:
     checks.optimizer(optimizer)
     discrete = (getattr(optimizer, "goal", None) or PLAIN).discrete
-    params = checks.solver_parameters(
-        "solve" if fun is None else "minimize", params, allow_complex=True, allow_integers=discrete
-    )
+    name, params = "solve" if fun is None else "minimize", holding.held(params)
+    params = checks.solver_parameters(name, params, allow_complex=True, allow_integers=discrete)
     if trees.size(params) == 0:
         raise ValueError(f"params must hold at least one number, got {params!r}.")
-    check_args(args)
+    args = checked_args(args)
     if history not in (False, True, "params"):
         raise ValueError(f'history must be False, True or "params", got {history!r}.')
     kept = (checks.size("max_steps", max_steps), history == "params") if history else None
@@ -90,18 +90,20 @@ def run(
     problem = _Problem(
         checks.hashable(fun), bool(has_aux), optimizer, checks.hashable(optimality_fn), kept
     )
-    return _compiled(problem, params, tuple(args), tol, max_steps, state)
+    return holding.returned(_compiled(problem, params, args, tol, max_steps, state))
 
 
-def check_args(args: Any) -> None:
+def checked_args(args: Any) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, got {type(args).__name__}: write args=(value,).")
+    args = tuple(map(holding.held, args))
     for path, leaf in jax.tree.leaves_with_path(args):
         if not isinstance(leaf, Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(
                 f"args{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, but args are traced "
                 "and hold only arrays and numbers. Convert it, or bind it with functools.partial."
             )
+    return args
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -124,7 +126,8 @@ def _compiled(
             "solve runs a method that carries its own problem, such as ox.levenberg_marquardt. "
             "This optimizer needs an objective: use ox.minimize(fun, params, optimizer)."
         )
-    resuming, state = state is not None, fresh if state is None else _checked_state(state, fresh)
+    resuming = state is not None
+    state = trees.cast_like(checked_state(state, fresh), fresh) if resuming else fresh
     goal, known = _goal(problem, layout)
     if objective is not None and goal.own_problem:
         raise TypeError(
@@ -194,12 +197,3 @@ def _goal(problem: _Problem, layout: Layout) -> tuple[Goal, bool]:
         return unflat(flat(found), params)
 
     return goal._replace(optimality=optimality, stationary=False, jacobian=None), True
-
-
-def _checked_state(state: PyTree, fresh: PyTree) -> PyTree:
-    if trees.shapes(state) != trees.shapes(fresh):
-        raise ValueError(
-            "state does not fit this optimizer and these params: pass the .state of an earlier "
-            "Solution from the same optimizer."
-        )
-    return trees.cast_like(state, fresh)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core import checks, holding, matching, protocol, trees
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
+from optax_ext._src.drivers.resuming import checked_state
 
 
 class Streamed(NamedTuple):
@@ -45,7 +46,8 @@ def stream(
         optimizer: Any Optax optimizer. Its `update` also gets `value`, `grad`, `value_fn` and
             `args=(batch,)`, so line searches work.
         batches: A pytree of arrays whose leading axis is the step.
-        state: An earlier result's `state`, to continue from.
+        state: An earlier result's `state`, to continue from, also as Orbax restores it without a
+            target.
         has_aux: Whether `loss_fn` returns a pair.
 
     Example:
@@ -55,15 +57,21 @@ def stream(
         (1.75, [2.0, 0.5, 0.125])
     """
     checks.optimizer(optimizer)
+    given, params = params, holding.held(params)
     checks.parameters("stream", params, allow_complex=True)
     _check_batches(batches)
+    # Any other state is taken as it is, since in a chain `init` may fail for want of `args_like`.
+    foreign = state is not None and (params is not given or matching.may_need_matching(state))
     params = trees.as_arrays(params)
     if state is None:
-        batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape[1:], jnp.result_type(x)), batches
-        )
-        state = protocol.initial_state(optimizer, params, (batch,))
-    return _scan(loss_fn, optimizer, has_aux, params, state, batches)
+        state = _initial_state(optimizer, params, batches)
+    found = _scan(checks.hashable(loss_fn), optimizer, has_aux, foreign, params, state, batches)
+    return holding.returned(found)
+
+
+def _initial_state(optimizer: Any, params: PyTree, batches: PyTree) -> PyTree:
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], jnp.result_type(x)), batches)
+    return protocol.initial_state(optimizer, params, (batch,))
 
 
 def _check_batches(batches: PyTree) -> None:
@@ -80,16 +88,19 @@ def _check_batches(batches: PyTree) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _scan(
     loss_fn: Callable[[PyTree, PyTree], Any],
     optimizer: optax.GradientTransformation,
     has_aux: bool,
+    foreign: bool,
     params: PyTree,
     state: PyTree,
     batches: PyTree,
 ) -> Streamed:
     update = checks.with_keywords(optimizer).update
+    if foreign:
+        state = checked_state(state, _initial_state(optimizer, params, batches))
 
     def loss_and_aux(params: PyTree, batch: PyTree) -> tuple[Array, PyTree]:
         return loss_fn(params, batch) if has_aux else (loss_fn(params, batch), None)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_ext._src.core import checks, trees
+from optax_ext._src.core import checks, matching, trees
 from optax_ext._src.core.linalg import flat
 from optax_ext._src.core.types import PyTree
 
@@ -77,25 +77,21 @@ def check_numbers(lower: PyTree, upper: PyTree) -> None:
 
 def _leaves(name: str, bound: PyTree, params: PyTree, absent: float) -> list[Any]:
     """One bound for each leaf of `params`. Concrete ones stay on the host, to be checked."""
-    leaves: list[Any] = []
 
-    def spread(own: Any, covered: PyTree) -> None:
+    def checked(own: Any, leaf: Any) -> Any:
         own = absent if own is None else own
         if isinstance(own, list | tuple):
             own = [absent if entry is None else entry for entry in own]
         own = jnp.asarray(own) if checks.is_traced(own) else np.asarray(own, float)
-        for leaf in jax.tree.leaves(covered):
-            if np.broadcast_shapes(own.shape, np.shape(leaf)) != np.shape(leaf):
-                raise ValueError(f"shape {own.shape} is larger than {np.shape(leaf)}")
-            leaves.append(own)
+        if np.broadcast_shapes(own.shape, np.shape(leaf)) != np.shape(leaf):
+            raise ValueError(f"shape {own.shape} is larger than {np.shape(leaf)}")
+        return own
 
     try:
         if jax.tree_util.all_leaves([params]):
-            spread(bound, params)  # A list is then an array.
-        else:
-            jax.tree.map(spread, bound, params, is_leaf=lambda node: node is None)
+            return [checked(bound, params)]  # A list is then an array.
+        return list(map(checked, matching.covering(name, bound, params), jax.tree.leaves(params)))
     except ValueError as error:
         raise ValueError(
             f"{name} must be a number, or a pytree like params or a prefix of it: {error}"
         ) from None
-    return leaves

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core import checks, datasets, trees
+from optax_ext._src.core import checks, datasets, holding, trees
 from optax_ext._src.core.linalg import flat, times, unflat
 from optax_ext._src.core.numerics import safe_sqrt
 from optax_ext._src.core.protocol import first_status
@@ -123,10 +123,10 @@ def curve_fit(
         x = datasets.finite("x", x)  # As floats, since a power of an int32 overflows unseen.
     x = jax.tree.map(lambda leaf: datasets.finite("x", leaf, keep_integers=True), x)
     weights = datasets.weights(weights, y.shape)
-    params = checks.solver_parameters("curve_fit", params)
+    params = checks.solver_parameters("curve_fit", holding.held(params))
     tol, max_steps = checks.stopping(tol, max_steps)
     settings = checks.hashable(model), bool(absolute_weights), jacobian
-    return _curve_fit(*settings, params, x, y, weights, tol, max_steps)
+    return holding.returned(_curve_fit(*settings, params, x, y, weights, tol, max_steps))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -155,7 +155,7 @@ def _curve_fit(
         return jnp.where(weights == 0, 0, safe_sqrt(weights) * (predicted.astype(dtype) - y))
 
     method = nonlinear.levenberg_marquardt(residual_fn, jacobian=mode)
-    solution = solve(method, params, tol=tol, max_steps=max_steps)
+    solution = holding.held(solve(method, params, tol=tol, max_steps=max_steps))
     invalid = jnp.any(weights < 0) | ~jnp.any(weights != 0)
     status = first_status((invalid, Status.INVALID_INPUT), (True, solution.status))
 

@@ -100,7 +100,7 @@ def direction(
         updates: PyTree, state: QuasiNewtonState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, QuasiNewtonState]:
         protocol.require(name, params=params)
-        params = trees.as_arrays(params)
+        params, state = trees.as_arrays((params, state))  # A checkpoint may give NumPy arrays.
         grad = trees.cast_like(updates, params)
         newest = pair(state.previous, params, grad)
         memory = learn(state.memory, newest, grad)
