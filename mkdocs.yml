@@ -58,6 +58,7 @@ nav:
       - solvers.md
       - statuses.md
       - methods.md
+      - devices.md
   - Families:
       - first_order.md
       - online_l1.md
