@@ -137,3 +137,17 @@ def test_pass_through_an_ode_solver():
         return ox.minimize(error, 1.0).params
 
     assert_close(jax.grad(rate)(2.0), 1.0, 1e-3)
+
+
+def test_a_hidden_value_spoils_only_its_own_derivative():
+    def residual(x, a):
+        return x * x - a
+
+    def root(a):
+        hidden = optax.chain(ox.gauss_newton(residual))
+        return ox.solve(hidden, 1.0, args=(a,), optimality_fn=residual)[:2]
+
+    for differentiate in (jax.jacfwd, jax.jacrev):
+        of_params, of_value = differentiate(root)(4.0)
+        assert_close(of_params, 0.25)
+        assert np.isnan(of_value)

@@ -39,6 +39,7 @@ class KKTReport(NamedTuple):
 
     @property
     def satisfied(self) -> Array:
+        """Whether stationarity, feasibility, the signs and complementarity all hold."""
         holds = self.holds
         return holds.stationarity & holds.feasibility & holds.signs & holds.complementarity
 

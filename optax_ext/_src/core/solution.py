@@ -61,6 +61,7 @@ class Solution(NamedTuple):
 
     @property
     def success(self) -> Array:
+        """Whether the status is `CONVERGED`."""
         return self.status == int(Status.CONVERGED)
 
     def __repr__(self) -> str:

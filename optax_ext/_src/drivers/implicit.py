@@ -60,7 +60,7 @@ def attach(
     value: Array,
     success: Array,
     optimality_fn: Callable[[PyTree], PyTree] | str,
-    value_fn: Callable[[PyTree], Array],
+    value_fn: Callable[[PyTree], Array] | None,
     *,
     goal: Goal,
     inputs: PyTree,
@@ -68,11 +68,12 @@ def attach(
     """Returns `params` and `value` with their derivatives, which are NaN without `success`.
 
     `optimality_fn` is a message where there is none, raised when `inputs` are differentiated.
+    Without `value_fn`, as where a chain hides it, the value's derivative is NaN.
     """
     if isinstance(optimality_fn, str):
         return _refusing(optimality_fn, (params, value), inputs)
     optimality, of_optimality = _opened(optimality_fn, params)
-    valued, of_value = _opened(value_fn, params)
+    valued, of_value = _opened(value_fn or (lambda _: jnp.zeros(())), params)
 
     @jax.custom_jvp
     def solution(found: PyTree, success: Array, captured: Any) -> tuple[PyTree, Array]:
@@ -103,7 +104,8 @@ def attach(
             slopes = jax.grad(functools.partial(valued, of_value))(params)
             change += times(flat(slopes), shift).astype(change.dtype)
         both = jnp.append(shift, change.astype(shift.dtype))
-        both = jnp.where(success, both, 0) + _void(success, tangents[2], both)
+        known = success if value_fn else jnp.append(jnp.full(len(shift), success), False)
+        both = jnp.where(known, both, 0) + _void(known, tangents[2], both)
         return (params, value), (unflat(both[:-1], params), both[-1].astype(value.dtype))
 
     return solution((params, value), success, (of_optimality, of_value))

@@ -146,12 +146,9 @@ def _compiled(
     invalid = max_steps < 1 if tol is None else (max_steps < 1) | jnp.isnan(tol)
     status = first_status((invalid, Status.INVALID_INPUT), (True, solution.status))
 
-    def value_fn(params: PyTree) -> Array:
+    def value_fn(params: PyTree) -> Any:
         value = None if objective is None else objective(params, *args)
-        if goal.value is not None:
-            return goal.value(params, value, *args)
-        # Under `solve`, a hidden goal leaves the value's derivative unknown.
-        return jnp.nan * trees.dot(params, params) if value is None else value
+        return value if goal.value is None else goal.value(params, value, *args)
 
     def optimality_fn(params: PyTree) -> PyTree:
         grad = None if objective is None else jax.grad(objective)(params, *args)
@@ -171,8 +168,9 @@ def _compiled(
         )
     else:
         condition = optimality_fn if known else _HIDDEN
+        valued = None if objective is None and goal.value is None else value_fn
         params, value = implicit.attach(
-            solution.params, solution.value, success, condition, value_fn, goal=goal, inputs=inputs
+            solution.params, solution.value, success, condition, valued, goal=goal, inputs=inputs
         )
     aux = problem.fun(params, *args)[1] if problem.fun and problem.has_aux else None
     return solution._replace(params=params, value=value, aux=aux, status=status, state=state)
