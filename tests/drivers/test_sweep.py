@@ -73,6 +73,20 @@ def test_each_device_takes_a_share(given):
     assert ox.sweep(device, XS, mesh=mesh).tolist() == [0, 0, 0, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("work", "shape", "is_shared"),
+    [
+        (jnp.linalg.qr, (40, 40), True),
+        (jnp.linalg.qr, (2, 4, 4), True),
+        (jnp.linalg.qr, (2, 40, 40), False),
+        (jnp.fft.fft, (4,), False),
+    ],
+)
+def test_a_cpu_shares_no_work_that_can_wait_on_its_own_threads(work, shape, is_shared):
+    found = ox.sweep(jax.jit(lambda x: jax.tree.leaves(work(jnp.full(shape, x)))[0]), XS)
+    assert len(found.devices()) == (2 if is_shared else 1)
+
+
 def test_leaves_the_devices_to_sharded_data():
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
     data = jax.device_put(np.arange(4.0), jax.NamedSharding(mesh, jax.P("x")))

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from optax_ext._src.core import checks, meshes
 from optax_ext._src.core.types import PyTree
+from optax_ext._src.drivers import deadlock
 
 _MOST_POINTS = 2**31 - 1
 
@@ -67,7 +68,7 @@ def sweep(
     positions = _positions(count, shares)
 
     # Under `jax.set_mesh` the devices are those of `fn`'s own arrays.
-    if shares == 1 or is_set or _in_a_trace(plan, axes, positions[0]):
+    if shares == 1 or is_set or not _can_be_shared(plan, axes, positions[0]):
         return _whole(plan, axes)
     if len(devices) > 1:
         return _on_mesh(plan, Mesh(np.array(devices[:shares]), ("points",)), axes)
@@ -113,11 +114,13 @@ def _shape(axes: tuple[PyTree, ...], grid: bool) -> tuple[int, ...]:
     return shape
 
 
-def _in_a_trace(plan: _Plan, axes: tuple[PyTree, ...], positions: np.ndarray) -> bool:
-    """`fn` may close over a tracer, which only tracing it can show."""
+def _can_be_shared(plan: _Plan, axes: tuple[PyTree, ...], positions: np.ndarray) -> bool:
     if checks.is_traced(axes):
-        return True
-    return checks.is_traced(jax.make_jaxpr(_at, static_argnums=0)(plan, axes, positions).consts)
+        return False
+    traced = jax.make_jaxpr(_at, static_argnums=0)(plan, axes, positions)
+    if checks.is_traced(traced.consts):  # `fn` closes over a tracer.
+        return False
+    return jax.default_backend() != "cpu" or not deadlock.blocks_a_thread(traced.jaxpr)
 
 
 @functools.partial(jax.jit, static_argnums=0)
