@@ -18,8 +18,8 @@ from timing import print_setup, race
 import optax_ext as ox
 
 FTRL = ox.ftrl(peers.ALPHA, beta=peers.BETA, l1=peers.L1, l2=peers.L2)
-BITS, MOST_STEPS = 24, 2000
-CASES = [(size, 1) for size in (16, 256, 4096, 65536)] + [(4096, 16)]  # Batch size and models.
+BITS, MOST_STEPS = 22, 512  # On a mesh, where a small step is mostly waiting.
+CASES = [(size, 1) for size in (1, 16, 256, 4096)] + [(4096, 16)]  # Batch size and models.
 LAYOUTS = {"1 device": (1, 1), "2 devices": (1, 2), "2 processes": (2, 1)}  # And devices in each.
 
 
@@ -35,8 +35,9 @@ def measure(arguments):
     found = []
     for batch_size, models in CASES:
         size = 2**BITS // models
-        indices, y = synthetic.Clicks(size).draw(min(arguments.rows, MOST_STEPS * batch_size))
-        own = slice(arguments.rank, None, num_processes)
+        indices, y = synthetic.Clicks(size).draw(arguments.rows)
+        shared = min(arguments.rows, MOST_STEPS * batch_size)
+        own = slice(arguments.rank, shared if mesh else None, num_processes)
         rows = ox.SparseRows.from_indices(indices[own], y[own])
         options = {"batch_size": batch_size, "num_models": models if models > 1 else None}
         learner = ox.linear_learner(FTRL, size, mesh=mesh, **options)
@@ -46,7 +47,8 @@ def measure(arguments):
 
         _, seconds, margins = race({"": (learner.init, run)}, arguments.rounds)[""]
         first = np.reshape(margins, (len(rows), -1))[:: 2 // num_processes, 0]
-        found.append((len(y) / seconds, float(peers.log_loss(first, y[::2]))))
+        loss = peers.log_loss(first[: shared // 2], y[:shared:2])
+        found.append((len(rows) * num_processes / seconds, float(loss)))
     print(json.dumps(found))
 
 
@@ -64,7 +66,7 @@ def started(layout):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2**19)
+    parser.add_argument("--rows", type=int, default=2**18)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layout", choices=LAYOUTS, help=argparse.SUPPRESS)
     parser.add_argument("--port", help=argparse.SUPPRESS)
@@ -80,8 +82,7 @@ def main():
     )
     for (batch_size, models), own in zip(CASES, speeds, strict=True):
         print(f"{batch_size:6}{models:7}" + "".join(f"{speed / 1e6:13.3f}" for speed in own))
-    steps = CASES[0][0] / speeds[0] * 1e6
-    print("Microseconds for a step of 16:", ", ".join(f"{own:.0f}" for own in steps))
+    print("Microseconds for a step of one row:", ", ".join(f"{1e6 / own:.1f}" for own in speeds[0]))
 
 
 if __name__ == "__main__":
