@@ -77,8 +77,8 @@ if TYPE_CHECKING:
         scale_by_nonlinear_cg as scale_by_nonlinear_cg,
     )
     from optax_ext._src.second_order.taylor import taylor as taylor
+    from optax_ext._src.sparse.factory import linear_learner as linear_learner
     from optax_ext._src.sparse.learner import LinearLearner as LinearLearner
-    from optax_ext._src.sparse.learner import linear_learner as linear_learner
     from optax_ext._src.sparse.rows import SparseRows as SparseRows
     from optax_ext._src.sparse.state import LearnerState as LearnerState
 
@@ -137,7 +137,8 @@ _HOMES = {
     "second_order.newton_cg": ["newton_cg", "scale_by_newton_cg"],
     "second_order.nonlinear_cg": ["nonlinear_cg", "scale_by_nonlinear_cg"],
     "second_order.taylor": ["taylor"],
-    "sparse.learner": ["LinearLearner", "linear_learner"],
+    "sparse.factory": ["linear_learner"],
+    "sparse.learner": ["LinearLearner"],
     "sparse.rows": ["SparseRows"],
     "sparse.state": ["LearnerState"],
 }

@@ -17,7 +17,8 @@ from optax_ext._src.io.model import OPTIMIZERS, Model
 from optax_ext._src.io.schema import Schema
 from optax_ext._src.io.sources import Dialect
 from optax_ext._src.io.unfinished import Unfinished
-from optax_ext._src.sparse.learner import LinearLearner, linear_learner
+from optax_ext._src.sparse.factory import linear_learner
+from optax_ext._src.sparse.learner import LinearLearner
 from optax_ext._src.sparse.rows import SparseRows
 from optax_ext._src.sparse.state import LearnerState
 

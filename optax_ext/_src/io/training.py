@@ -20,7 +20,7 @@ from optax_ext._src.io.run import Options, Run, best_of
 from optax_ext._src.io.schema import Purpose
 from optax_ext._src.io.scores import Evaluation
 from optax_ext._src.io.sources import Dialect, Source
-from optax_ext._src.sparse.learner import linear_learner
+from optax_ext._src.sparse.factory import linear_learner
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

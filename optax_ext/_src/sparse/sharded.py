@@ -32,6 +32,10 @@ def _state_specs(mesh: Mesh) -> Any:
     return LearnerState(*[whole] * len(LearnerState._fields))._replace(table=meshes.split(mesh))
 
 
+def _coef_spec(mesh: Mesh, coef: Any) -> Any:
+    return meshes.split(mesh) if coef.ndim else jax.P()
+
+
 def placed(mesh: Mesh, state: LearnerState) -> LearnerState:
     """A state from anywhere, such as one device or another mesh."""
     return jax.tree.map(functools.partial(meshes.put, mesh), _state_specs(mesh), state)
@@ -40,9 +44,7 @@ def placed(mesh: Mesh, state: LearnerState) -> LearnerState:
 def initial_state(
     mesh: Mesh, table_shape: tuple[int, ...], rule: Rule, coef: Any, intercept: Any
 ) -> LearnerState:
-    coef = meshes.put(
-        mesh, meshes.split(mesh) if coef.shape[:1] == table_shape[:1] else jax.P(), coef
-    )
+    coef = meshes.put(mesh, _coef_spec(mesh, coef), coef)
     return _initial_state(mesh, table_shape, rule, coef, intercept)
 
 
@@ -51,7 +53,7 @@ def _initial_state(
     mesh: Mesh, table_shape: tuple[int, ...], rule: Rule, coef: Array, intercept: Array | None
 ) -> LearnerState:
     own = functools.partial(initial, (table_shape[0] // mesh.size, *table_shape[1:]))
-    specs = jax.P(), meshes.split(mesh) if coef.shape[:1] == table_shape[:1] else jax.P(), jax.P()
+    specs = jax.P(), _coef_spec(mesh, coef), jax.P()
     return meshes.on_each(mesh, own, specs, _state_specs(mesh))(rule, coef, intercept)
 
 

@@ -1,0 +1,101 @@
+"""Checks a sparse learner's settings, and builds it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh
+
+from optax_ext._src.core import checks
+from optax_ext._src.core.leafwise import cast_floats
+from optax_ext._src.core.rule import Rule
+from optax_ext._src.sparse import losses, sharded
+from optax_ext._src.sparse.learner import LinearLearner
+
+_MOST_BATCH = 2**20
+
+
+def _check_setting(name: str, value: Any, num_models: int | None, dtype: np.dtype) -> None:
+    if np.shape(value) not in ((), (num_models,)):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but num_models is {num_models}: give a scalar, "
+            "or one value for each model."
+        )
+    if not checks.is_traced(value):
+        size, limits = np.asarray(value, np.float64), np.finfo(dtype)
+        smallest = limits.tiny if name == "learning_rate" else 0  # Two methods divide by it.
+        if np.any((size > 0) & (size < np.inf) & ((size < smallest) | (size > limits.max))):
+            raise ValueError(f"{name} is {value}, which is outside the range of {dtype}.")
+
+
+def linear_learner(
+    optimizer: optax.GradientTransformation,
+    num_features: int = 2**20,
+    *,
+    loss: str | Callable[[Array, Array], Array] = "logistic",
+    intercept: bool = True,
+    batch_size: int = 1,
+    num_models: int | None = None,
+    dtype: Any = jnp.float32,
+    mesh: Mesh | None = None,
+) -> LinearLearner:
+    """A linear model in which a row costs its own features, whatever the size of the table.
+
+    It learns what `ox.stream` would learn from the same rows made dense. The features that a row
+    leaves out are caught up, exactly, when they are next read.
+
+    Args:
+        optimizer: One of the five L1 methods, `ox.adagrad`, or `ox.sgd` without momentum.
+        num_features: The size of the table. Every index must be below it.
+        loss: `"logistic"` or `"hinge"` (labels 0/1 or −1/+1), `"squared"` (`(m − y)² / 2`),
+            `"poisson"` (`exp(m) − y m`), or a function of one margin and one label.
+        intercept: Whether to learn one. It follows the same rule, unpenalised.
+        batch_size: Rows in a step, which takes the mean over them of `weight × gradient`.
+        num_models: Trains this many models in one pass. Hyperparameters may then have shape
+            `(num_models,)`, and margins and weights gain a last axis of that size.
+        dtype: float32 or float64.
+        mesh: Splits the table by feature over all of this `jax.sharding.Mesh`, whose size must
+            divide `num_features`. Each of its processes then passes its own rows to `learn` and
+            `predict`, and gets their margins. The stream takes one row from each in turn.
+
+    Example:
+        >>> rows = ox.SparseRows.from_indices([[0, 2], [1, -1]], y=[1, 0])
+        >>> learner = ox.linear_learner(ox.sgd(1.0), num_features=4, intercept=False)
+        >>> state, margins = learner.learn(learner.init(), rows)
+        >>> learner.params(state)[0].tolist()
+        [0.5, -0.5, 0.5, 0.0]
+    """
+    rule = getattr(optimizer, "rule", None)
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            "optimizer cannot update one row's features alone. Pass ox.ftrl, ox.rda, ox.fobos "
+            "(without prox), ox.truncated_gradient, ox.simple_truncation, ox.adagrad or ox.sgd "
+            "(without momentum), called with its settings and outside any chain. ox.stream runs "
+            "every other optimizer, on dense rows."
+        )
+    dtype = jnp.dtype(dtype)
+    if dtype not in (jnp.float32, jnp.float64):
+        raise ValueError(f"dtype must be float32 or float64, got {dtype}.")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError('dtype float64 needs jax.config.update("jax_enable_x64", True).')
+    if num_models is not None:
+        num_models = checks.size("num_models", num_models)
+    for name, value in rule.settings().items():
+        _check_setting(name, value, num_models, dtype)
+    num_features = checks.size("num_features", num_features)
+    if mesh is not None:
+        sharded.check_mesh(mesh, num_features)
+    return LinearLearner(
+        num_features=num_features,
+        intercept=bool(intercept),
+        batch_size=checks.size("batch_size", batch_size, most=_MOST_BATCH),
+        num_models=num_models,
+        dtype=dtype,
+        _rule=cast_floats(rule.warm(), dtype),
+        _loss=losses.resolve(loss),
+        mesh=mesh,
+    )
