@@ -1,5 +1,6 @@
 """One of the processes that `test_processes.py` starts. It pickles what it finds."""
 
+import dataclasses
 import pickle
 import sys
 from pathlib import Path
@@ -69,12 +70,14 @@ def main(rank, port, folder):
             checkpointer.wait_until_finished()
             state = checkpointer.restore(folder / "state", learner.init())
     bad = ox.SparseRows.from_indices([[64 * rank]], [1])
+    other = dataclasses.replace(learner, batch_size=7 + rank)
     again = learner.init(*learner.params(state))
     columns = jax.NamedSharding(mesh, jax.P(None, ("a", "b")))
     solution = solved(*jax.device_put((np.zeros_like(TARGET), TARGET), columns))
     found = {
         "margins": margins,
         "bad row": refusal(lambda: learner.learn(state, bad, donate=True)),
+        "settings": refusal(lambda: other.learn(state, bad[:0])),
         "model": refusal(lambda: ox.io.Model(learner, state, ox.io.Features(bits=6))),
         "predictions": np.asarray(learner.predict(again, rows(SHARES[1][rank]))),
         "table rows": [len(shard.data) for shard in state.table.addressable_shards],

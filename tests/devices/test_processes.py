@@ -47,6 +47,7 @@ def test_two_processes_equal_one_device(found, tmp_path):
         for index, part in own["solution"]:
             assert part.shape == (3, 2)
             assert_close(part, solution.params[index])
+        assert f"'batch_size': {7 + rank}" in own["settings"]
         assert "Checkpoint the state with Orbax" in own["model"]
     assert found[0]["bad row"].startswith("Process 1 refused its state or its rows")
     assert found[1]["bad row"].startswith("Row 0 has the index 64")

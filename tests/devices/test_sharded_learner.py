@@ -1,6 +1,7 @@
 """A table split over the devices of one process. `test_processes.py` has several."""
 
 import contextlib
+import functools
 import re
 
 import jax
@@ -140,9 +141,21 @@ def test_names_what_it_cannot_take():
         pair(rule("ftrl"), 41)
     with pytest.raises(TypeError, match=r"mesh must be a jax\.sharding\.Mesh"):
         ox.linear_learner(rule("ftrl"), 40, mesh=jax.devices())
-    learner, _ = pair(rule("ftrl"), 4)
+    learner, single = pair(rule("ftrl"), 4)
+    state = learner.init()
     with pytest.raises(ValueError, match="Row 0 has the index"):
         learner.learn(learner.init(), ROWS)
     for call in (learner.learn, learner.predict):
         with pytest.raises(TypeError, match="cannot run inside jit"):
-            jax.jit(call)(learner.init(), ROWS)
+            jax.jit(call)(state, ROWS)
+        with pytest.raises(TypeError, match="cannot run inside jit"):
+            jax.jit(functools.partial(call, state, ROWS))()
+    with pytest.raises(ValueError, match="state is split over a mesh, but this learner has none"):
+        single.predict(state, ROWS)
+
+
+def test_weights_start_a_learner_on_another_mesh():
+    learner, _ = pair(rule("ftrl"))
+    smaller = ox.linear_learner(rule("ftrl"), 40, mesh=jax.make_mesh((1,), ("y",)))
+    weights = learner.params(learner.init(np.arange(40), 2))
+    assert_close(smaller.params(smaller.init(*weights)), weights)

@@ -58,3 +58,20 @@ def test_a_sharded_solve_is_differentiated(split):
     start = split(jax.tree.map(np.zeros_like, TARGET))
     slope = jax.jit(jax.grad(total))(1.0, start, split(TARGET))
     assert_close(slope, TARGET["columns"].sum() / 4, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        ox.models.lstsq,
+        lambda x, y: ox.models.lasso(x, y, 0.01),
+        lambda x, y: ox.models.svm(x, y > 0),
+        lambda x, y: ox.models.gaussian_mixture(x, 2, key=jax.random.key(0)),
+        lambda x, y: ox.models.best_subset(x, y, 2),
+    ],
+    ids=["lstsq", "lasso", "svm", "gaussian_mixture", "best_subset"],
+)
+def test_a_model_takes_explicitly_sharded_rows(fit):
+    data = TARGET["rows"][:, :3], TARGET["rows"][:, 3]
+    rows = jax.NamedSharding(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")), jax.P("x"))
+    assert_close(fit(*jax.device_put(data, rows)).value, fit(*data).value, 1e-4)

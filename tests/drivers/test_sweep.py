@@ -61,16 +61,16 @@ def test_sweeps_solves_and_their_settings(sweep):
     assert_close(found.params[1], XS)
 
 
+def device(x):
+    return jax.lax.axis_index("points") if jax.sharding.get_abstract_mesh().axis_names else -1
+
+
 @pytest.mark.parametrize("given", [False, True])
 def test_each_device_takes_a_share(given):
     mesh = jax.make_mesh((2,), ("points",), devices=jax.devices("cpu")) if given else None
-
-    def device(x):
-        # Without a mesh, `fn` is first traced outside one.
-        is_shared = jax.sharding.get_abstract_mesh().axis_names
-        return jax.lax.axis_index("points") if is_shared else -1
-
-    assert ox.sweep(device, XS, mesh=mesh).tolist() == [0, 0, 0, 1, 1]
+    found = ox.sweep(device, XS, mesh=mesh)
+    assert found.tolist() == [0, 0, 0, 1, 1]
+    assert not found.committed  # So that it can meet arrays on any device or mesh.
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_each_device_takes_a_share(given):
     ],
 )
 def test_a_cpu_shares_no_work_that_can_wait_on_its_own_threads(work, shape, is_shared):
-    found = ox.sweep(jax.jit(lambda x: jax.tree.leaves(work(jnp.full(shape, x)))[0]), XS)
-    assert len(found.devices()) == (2 if is_shared else 1)
+    _, devices = ox.sweep(lambda x: (jax.jit(work)(jnp.full(shape, x)), device(x)), XS)
+    assert devices[-1] == (1 if is_shared else -1)
 
 
 def test_leaves_the_devices_to_sharded_data():

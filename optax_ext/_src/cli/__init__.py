@@ -30,7 +30,8 @@ def main() -> None:
         package = str(error.name).partition(".")[0]
         if package not in _EXTRA_OF:
             raise
-        command = f'pip install ".[{_EXTRA_OF[package]}]"'
+        extra = "demo" if sys.argv[1:2] == ["demo"] else _EXTRA_OF[package]
+        command = f'pip install ".[{extra}]"'
         sys.exit(f"Error: this needs {package}. In the optax-ext folder, run: {command}")
     except OSError as error:
         sys.exit(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.core.checks import is_traced
+from optax_ext._src.core.linalg import explicit_sharding, unsharded
 from optax_ext._src.core.numerics import accumulator_dtype
 
 
@@ -14,6 +15,8 @@ def finite(name: str, value: Any, *, keep_integers: bool = False, entry: str = "
     """An array of finite real numbers. A concrete one stays where it is."""
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} must be a dense array: pass {name}.toarray().")
+    if explicit_sharding(value):  # The models index and factor their data.
+        value = unsharded(value) if is_traced(value) else np.asarray(value)
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(

@@ -19,7 +19,7 @@ def flat(tree: PyTree) -> Array:
     """The leaves as one vector, in the order of `jax.flatten_util.ravel_pytree`."""
     dtype = trees.scalar_type(tree)
     return jnp.concatenate(
-        [_gathered(leaf).ravel().astype(dtype) for leaf in jax.tree.leaves(tree)]
+        [unsharded(leaf).ravel().astype(dtype) for leaf in jax.tree.leaves(tree)]
     )
 
 
@@ -36,7 +36,7 @@ def explicit_sharding(leaf: Any) -> Any:
     return sharding if sharding is not None and any(sharding.spec) else None
 
 
-def _gathered(leaf: Any) -> Array:
+def unsharded(leaf: Any) -> Array:
     sharding = explicit_sharding(leaf)
     return jax.reshard(leaf, sharding.update(spec=jax.P())) if sharding else jnp.asarray(leaf)
 

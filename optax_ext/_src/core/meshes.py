@@ -1,5 +1,6 @@
 """Arrays and functions over all of a mesh, whose devices may belong to several processes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,13 @@ def on_each(mesh: Mesh, function: Callable[..., Any], in_specs: Any, out_specs: 
     return jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def gathered(mesh: Mesh, arrays: PyTree) -> PyTree:
+    """Arrays that are split along their first axis, made whole on every device."""
+    gather = functools.partial(jax.lax.all_gather, axis_name=mesh.axis_names, tiled=True)
+    return on_each(mesh, gather, split(mesh), jax.P())(arrays)
 
 
 def put(mesh: Mesh, spec: Any, arrays: PyTree) -> PyTree:

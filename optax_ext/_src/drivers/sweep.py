@@ -157,21 +157,25 @@ def _whole(plan: _Plan, axes: tuple[PyTree, ...]) -> PyTree:
 
 def _on_mesh(plan: _Plan, mesh: Mesh, axes: tuple[PyTree, ...]) -> PyTree:
     positions = _positions(math.prod(plan.shape), mesh.size).ravel()
-    return _shared(
-        plan, mesh, meshes.put(mesh, jax.P(), axes), meshes.put(mesh, meshes.split(mesh), positions)
-    )
+    positions = meshes.put(mesh, meshes.split(mesh), positions)
+    found = _shares(plan, mesh, meshes.put(mesh, jax.P(), axes), positions)
+    if checks.is_traced(found):
+        return jax.tree.map(functools.partial(_gridded, plan.shape), meshes.gathered(mesh, found))
+    if mesh.is_multi_process:
+        # Apart from the work, since CPU devices abort if one is a minute late for an exchange.
+        found = meshes.gathered(mesh, jax.block_until_ready(found))
+    return jax.tree.map(functools.partial(_joined, plan.shape), found)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _shared(plan: _Plan, mesh: Mesh, axes: tuple[PyTree, ...], positions: Array) -> PyTree:
-    def share(axes: tuple[PyTree, ...], positions: Array) -> PyTree:
-        found = lax.all_gather(_at(plan, axes, positions), mesh.axis_names, tiled=True)
-        return jax.tree.map(functools.partial(_gridded, plan.shape), found)
-
-    return meshes.on_each(mesh, share, (jax.P(), meshes.split(mesh)), jax.P())(axes, positions)
+def _shares(plan: _Plan, mesh: Mesh, axes: tuple[PyTree, ...], positions: Array) -> PyTree:
+    share, split = functools.partial(_at, plan), meshes.split(mesh)
+    return meshes.on_each(mesh, share, (jax.P(), split), split)(axes, positions)
 
 
 def _joined(shape: tuple[int, ...], *parts: Array) -> Array:
-    """On the host where NumPy knows the dtype, since JAX would compile each concatenation."""
-    keys = jnp.issubdtype(parts[0].dtype, jax.dtypes.extended)
-    return jax.device_put(_gridded(shape, (jnp if keys else np).concatenate(parts)))
+    """On the host, which compiles nothing, and ties the result to no device."""
+    if jnp.issubdtype(parts[0].dtype, jax.dtypes.prng_key):
+        data = _joined(shape, *map(jax.random.key_data, parts))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(parts[0]))
+    return jax.device_put(_gridded(shape, np.concatenate(parts)))

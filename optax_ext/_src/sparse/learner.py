@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from optax_ext._src.core import checks
+from optax_ext._src.core.linalg import explicit_sharding
 from optax_ext._src.core.rule import Rule
 from optax_ext._src.sparse import blocks, loop, losses, screening, sharded
 from optax_ext._src.sparse.routing import Router
@@ -116,7 +117,7 @@ class LinearLearner:
     ) -> tuple[LearnerState, Callable[[], Array]]:
         self._refuse_tracers(state, rows)
         router, margins = Router(mesh, self.num_features, self.dtype), []
-        with router.failing_together():
+        with router.failing_together(self._described("learn")):
             rows = self._labelled(self._checked_rows(state, rows))
         state = sharded.placed(mesh, state)
         state = state if donate else _copied(state)
@@ -128,7 +129,7 @@ class LinearLearner:
     def _predict_on_mesh(self, mesh: Mesh, state: LearnerState, rows: SparseRows) -> Array:
         self._refuse_tracers(state, rows)
         router = Router(mesh, self.num_features, self.dtype)
-        with router.failing_together():
+        with router.failing_together(self._described("predict")):
             rows = _unlabelled(self._checked_rows(state, rows))
         state, planner = sharded.placed(mesh, state), self._planner(_PREDICTED_TOGETHER)
         return self._joined(
@@ -138,8 +139,18 @@ class LinearLearner:
             ]
         )
 
+    def _described(self, call: str) -> str:
+        settings = {
+            name: np.asarray(value).tolist() for name, value in self._rule.settings().items()
+        }
+        settings |= {"batch_size": self.batch_size, "intercept": self.intercept}
+        settings["loss"] = "a function" if callable(self._loss.given) else self._loss.given
+        table = f"a {self.dtype} table of shape {self._table_shape}"
+        return f"{call}, by {type(self._rule).__name__} on {table}, with {settings}"
+
     def _refuse_tracers(self, *given: Any) -> None:
-        if checks.is_traced(given, self._rule):
+        # Under `jit`, even a copy of a constant is a tracer.
+        if checks.is_traced(given, self._rule, _copied(0)):
             raise TypeError(
                 "A learner with a mesh sorts its rows on the host, so it cannot run inside jit, "
                 "vmap or grad. Call it outside them, where it compiles itself; num_models sweeps."
@@ -188,6 +199,11 @@ class LinearLearner:
 
     def _checked_rows(self, state: LearnerState, rows: SparseRows) -> SparseRows:
         self._check_state(state)
+        if self.mesh is None and explicit_sharding(state.table):
+            raise ValueError(
+                "state is split over a mesh, but this learner has none: give it mesh=, or pass "
+                "jax.device_get(state)."
+            )
         if not isinstance(rows, SparseRows):
             raise TypeError(
                 f"rows must be SparseRows, got {type(rows).__name__}: build them with "

@@ -6,6 +6,7 @@ A process sorts its own rows' entries by holder, and one all-to-all delivers the
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -49,17 +50,26 @@ class Router:
         self._rank = self._processes.index(jax.process_index())
 
     @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """A process that raised alone would leave the others waiting for it."""
+    def failing_together(self, call: str) -> Iterator[None]:
+        """A process that raised alone would leave the others waiting for it.
+
+        `call` describes what all of them must be doing.
+        """
         try:
             yield
         except (TypeError, ValueError):
-            self._from_each(1)
+            self._from_each(1, 0)
             raise
-        if (failed := self._from_each(0)).any():
+        failed, calls = self._from_each(0, zlib.crc32(call.encode()) >> 1).T
+        if failed.any():
             raise ValueError(
                 f"Process {self._processes[failed.argmax()]} refused its state or its rows, and "
                 "its own error says why. Nothing was learnt or predicted."
+            )
+        if len(set(calls)) > 1:
+            raise ValueError(
+                "Every process must make the same call on a learner with the same settings, but "
+                f"they differ. That of process {jax.process_index()} is {call}."
             )
 
     def spans(
@@ -123,13 +133,7 @@ class Router:
         local = np.tile(np.array(numbers, np.int32), (self._teams.shape[1], 1))
         if len(self._teams) == 1:
             return local[:1]
-        return np.asarray(_gathered(self._mesh, self._spread(local)))[self._teams[:, 0]]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _gathered(mesh: Mesh, spread: Array) -> Array:
-    gather = functools.partial(lax.all_gather, axis_name=mesh.axis_names, tiled=True)
-    return meshes.on_each(mesh, gather, meshes.split(mesh), jax.P())(spread)
+        return np.asarray(meshes.gathered(self._mesh, self._spread(local)))[self._teams[:, 0]]
 
 
 def _places(counts: list[int], rank: int) -> np.ndarray:

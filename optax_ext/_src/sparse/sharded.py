@@ -45,7 +45,7 @@ def initial_state(
     mesh: Mesh, table_shape: tuple[int, ...], rule: Rule, coef: Any, intercept: Any
 ) -> LearnerState:
     coef = meshes.put(mesh, _coef_spec(mesh, coef), coef)
-    return _initial_state(mesh, table_shape, rule, coef, intercept)
+    return _initial_state(mesh, table_shape, rule, coef, meshes.put(mesh, jax.P(), intercept))
 
 
 @loop.compiled(static_argnums=(0, 1))
