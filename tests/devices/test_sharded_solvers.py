@@ -1,5 +1,6 @@
 """Solvers on sharded parameters. The contract holds each method's state to their sharding."""
 
+import contextlib
 import re
 
 import jax
@@ -22,7 +23,9 @@ SPECS = {"rows": jax.P("x"), "columns": jax.P(None, "x"), "flat": jax.P("x")}
 def split(request):
     mesh = jax.make_mesh((2,), ("x",), (request.param,), devices=jax.devices("cpu"))
     shardings = {name: jax.NamedSharding(mesh, spec) for name, spec in SPECS.items()}
-    return lambda tree: jax.device_put(tree, shardings)
+    # In jax 0.11, `zeros_like` keeps an explicit sharding only where the mesh is set.
+    with jax.set_mesh(mesh) if jax.__version_info__[:2] == (0, 11) else contextlib.nullcontext():
+        yield lambda tree: jax.device_put(tree, shardings)
 
 
 def loss(params, target):

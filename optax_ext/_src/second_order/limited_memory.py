@@ -56,10 +56,6 @@ class LimitedMemory(NamedTuple):
         place = lax.rem(self.newest + 1, jnp.int32(self.capacity))
 
         def store(ring: Array, new: Array) -> Array:
-            if explicit_sharding(ring):  # jax 0.11 cannot scatter into it.
-                old = lax.dynamic_index_in_dim(ring, place, keepdims=False)
-                new = jnp.where(pair.usable, new, old)
-                return lax.dynamic_update_index_in_dim(ring, new, place, 0)
             # Dropping the write, where a `where` on the ring would copy all of it.
             return ring.at[jnp.where(pair.usable, place, self.capacity)].set(new, mode="drop")
 
