@@ -13,8 +13,10 @@ def pytree_node(cls: _Class) -> _Class:
 
     There, two classes with as many fields have equal structures, so `jit` can run the code that it
     compiled for one on the other, whenever their hashes happen to meet.
+
+    A field marked `"transient"` is no part of the tree, and a rebuilt node has its default.
     """
-    fields = dataclasses.fields(cls)
+    fields = [field for field in dataclasses.fields(cls) if not field.metadata.get("transient")]
     static = [field.name for field in fields if field.metadata.get("static")]
     children = [field.name for field in fields if field.name not in static]
 

@@ -8,6 +8,7 @@ loop into one kernel, unless two independent operations in it each have 256 KiB 
 they only slice them. The table is one such operand, so all the others are kept well below that.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ _SPAN_ENTRIES = 2**19
 _SPAN_ROWS = 2**15
 _VECTOR = 8  # Entries in a tile of a single-kernel loop: one vector register, and little padding.
 _CPU_TILE = 2048  # Above this, a tile saves no dispatch worth its padding and its cache misses.
+_ALIGNMENT = 64  # XLA on a CPU reads an array in place if it starts at a multiple of so many bytes.
 _GROWTH = 4  # From one step capacity to the next.
 
 
@@ -108,33 +110,71 @@ def spans(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan
     """Cuts rows that are on the host."""
     batch_size, offsets = planner.batch_size, rows._offsets
     starts = np.append(offsets[:-1:batch_size], offsets[-1]).astype(np.int64)
-    levels = planner.level(np.diff(starts))
-    changes = np.flatnonzero(np.diff(levels, prepend=-1, append=-1))
-    for step, end in itertools.pairwise(changes.tolist()):
-        plan = planner.plan(int(levels[step]))
+    sizes, changes = np.diff(starts), [0, len(starts) - 1] if len(rows) else []
+    if sizes.max(initial=0) > planner.smallest:
+        changes = np.flatnonzero(np.diff(planner.level(sizes), prepend=-1, append=-1)).tolist()
+    for step, end in itertools.pairwise(changes):
+        plan = planner.plan(int(planner.level(sizes[step])))
         most_entries, most_rows = max(_SPAN_ENTRIES, plan.entries), max(_SPAN_ROWS, plan.rows)
         while step < end:
             fitting = int(starts.searchsorted(starts[step] + most_entries, "right")) - 1
             stop = min(end, fitting, step + most_rows // batch_size)
-            own = rows[step * batch_size : stop * batch_size]
-            yield plan, _padded(np, own, most_entries + plan.room, most_rows + plan.rows, dtype)
+            own = slice(step * batch_size, min(stop * batch_size, len(rows)))
+            num_entries = _ALIGNMENT + most_entries + plan.room
+            yield plan, _span(rows, own, num_entries, most_rows + plan.rows, dtype)
             step = stop
+
+
+def _span(rows: SparseRows, own: slice, num_entries: int, num_rows: int, dtype: Any) -> Block:
+    """The entries are a view where they can be: those of other rows do as well as any padding."""
+    offsets = rows._offsets[own.start : own.stop + 1]
+    first, end = int(offsets[0]), int(offsets[-1])
+    start = max(first - rows._indices[first:].ctypes.data % _ALIGNMENT // 4, 0)
+
+    def entries(array: np.ndarray | None, dtype: Any, fill: int) -> np.ndarray:
+        if array is None:
+            return _ones(num_entries, dtype)
+        view = array[start : start + num_entries]
+        is_ready = len(view) == num_entries and view.dtype == dtype
+        return view if is_ready else _padded(array[start:end], num_entries, dtype, fill)
+
+    def of_rows(array: np.ndarray | None, fill: int) -> np.ndarray:
+        return (
+            _ones(num_rows, dtype) if array is None else _padded(array[own], num_rows, dtype, fill)
+        )
+
+    return Block(
+        entries(rows._indices, np.int32, 0),
+        entries(rows._values, dtype, 1),
+        _padded(offsets - start, num_rows + 1, np.int32, end - start),
+        of_rows(rows.y, 1),
+        of_rows(rows.weights, 1),
+        None if rows.base_margins is None else of_rows(rows.base_margins, 0),
+        np.int32(own.stop - own.start),
+    )
+
+
+def _padded(array: np.ndarray, length: int, dtype: Any, fill: int) -> np.ndarray:
+    size = length * np.dtype(dtype).itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    result = room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype)
+    result[: len(array)], result[len(array) :] = array, fill
+    return result
+
+
+@functools.lru_cache(4)
+def _ones(length: int, dtype: Any) -> np.ndarray:
+    return _padded(np.ones(0), length, dtype, 1)
 
 
 def whole(rows: SparseRows, plan: Plan, dtype: Any) -> Block:
     """All the rows as one span, inside a trace."""
-    return _padded(jnp, rows, len(rows._indices) + plan.room, len(rows) + plan.rows, dtype)
+    num_entries, num_rows = len(rows._indices) + plan.room, len(rows) + plan.rows
 
-
-def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: Any) -> Block:
-    def padded(array: Any, length: int, dtype: Any, fill: Any) -> Any:
+    def padded(array: Any, length: int, dtype: Any, fill: int) -> Array:
         if array is None:
-            return xp.full(length, fill, dtype)
-        if xp is jnp:
-            return jnp.concatenate([array, jnp.full(length - len(array), fill, dtype)], dtype=dtype)
-        result = _aligned(length, dtype)
-        result[: len(array)], result[len(array) :] = array, fill
-        return result
+            return jnp.full(length, fill, dtype)
+        return jnp.concatenate([array, jnp.full(length - len(array), fill, dtype)], dtype=dtype)
 
     return Block(
         padded(rows._indices, num_entries, np.int32, 0),
@@ -145,13 +185,6 @@ def _padded(xp: Any, rows: SparseRows, num_entries: int, num_rows: int, dtype: A
         None if rows.base_margins is None else padded(rows.base_margins, num_rows, dtype, 0),
         np.int32(len(rows)),
     )
-
-
-def _aligned(length: int, dtype: Any) -> np.ndarray:
-    """An empty array at a multiple of 64 bytes, which XLA on a CPU reads in place."""
-    size = length * np.dtype(dtype).itemsize
-    room = np.empty(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype)
 
 
 def window(span: Block, first: Array, plan: Plan) -> Block:

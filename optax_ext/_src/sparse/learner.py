@@ -215,8 +215,8 @@ class LinearLearner:
                 f"{self.num_features:,}: read them with the Features that trained the model."
             )
         if not checks.is_traced(rows):
-            rows = jax.tree.map(np.asarray, rows)
-            screening.check_features(rows, self.num_features, self.dtype)
+            rows, bounds = jax.tree.map(np.asarray, rows), rows._bounds
+            screening.check_features(rows, bounds, self.num_features, self.dtype)
         return rows
 
     def _labelled(self, rows: SparseRows) -> SparseRows:

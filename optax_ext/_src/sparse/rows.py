@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +35,18 @@ def refuse(
         raise RowError(row, fault.format(str(shown[first])))
 
 
+class Bounds(NamedTuple):
+    """No index, and no value's size, is above these."""
+
+    index: int  # type: ignore[assignment]
+    value: float
+
+    @classmethod
+    def of(cls, indices: np.ndarray, values: np.ndarray | None) -> Self:
+        ends = (1,) if values is None else (values.max(initial=0), -values.min(initial=0))
+        return cls(int(indices.max(initial=0)), float(np.max(ends)))
+
+
 @pytree_node
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseRows:
@@ -60,6 +72,8 @@ class SparseRows:
     # The size of the table that the features were hashed into, if they were.
     _table_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     base_margins: Any = None
+    # What the constructor's checks found, which spares `learn` three passes over the entries.
+    _bounds: Bounds | None = dataclasses.field(default=None, metadata={"transient": True})
 
     @classmethod
     def from_indices(
@@ -142,11 +156,7 @@ class SparseRows:
         indices = _narrowed(indices, offsets)
         if repeating is None:
             repeating = repeats.repeats_in_ragged(indices, offsets)
-        are_counts = values is None
-        indices, values, offsets = repeats.merge(indices, values, offsets, repeating)
-        if values is not None and not are_counts:
-            refuse(~np.isfinite(values), values, "has the value {}, which is not finite", offsets)
-        return cls._from_distinct(indices, values, offsets, y, weights)
+        return cls._from_distinct(*repeats.merge(indices, values, offsets, repeating), y, weights)
 
     @classmethod
     def _from_distinct(
@@ -154,9 +164,12 @@ class SparseRows:
     ) -> Self:
         """It takes over `indices` and `values`."""
         indices = indices if indices.dtype == np.int32 else _narrowed(indices, offsets)
+        bounds = Bounds.of(indices, values)
+        if not np.isfinite(bounds.value):
+            refuse(~np.isfinite(values), values, "has the value {}, which is not finite", offsets)
         labelled = _labels_and_weights(y, weights, len(offsets) - 1)
         longest = _rounded_up(int(np.diff(offsets).max(initial=0)))
-        return cls(indices, values, offsets.astype(np.int32), *labelled, longest)
+        return cls(indices, values, offsets.astype(np.int32), *labelled, longest, _bounds=bounds)
 
     def _based_on(self, base_margins: Any) -> Self:
         given = _floats("base_margins", base_margins, (len(self),))
@@ -193,6 +206,7 @@ class SparseRows:
             self._longest,
             self._table_size,
             cut(self.base_margins, rows),
+            self._bounds,
         )
 
     def __repr__(self) -> str:

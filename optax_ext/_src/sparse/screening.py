@@ -9,7 +9,7 @@ from jax import Array
 
 from optax_ext._src.sparse.blocks import Block
 from optax_ext._src.sparse.losses import Loss
-from optax_ext._src.sparse.rows import SparseRows, refuse
+from optax_ext._src.sparse.rows import Bounds, SparseRows, refuse
 
 
 def _largest(dtype: Any) -> float:
@@ -24,15 +24,16 @@ def _refuse_large(what: str, array: np.ndarray, dtype: Any, offsets: Any = None)
         refuse(~(np.abs(array) <= largest), array, fault, offsets)
 
 
-def check_features(rows: SparseRows, num_features: int, dtype: Any) -> None:
+def check_features(rows: SparseRows, bounds: Bounds | None, num_features: int, dtype: Any) -> None:
     indices, offsets = rows._indices, rows._offsets
-    if indices.max(initial=0) >= num_features:
+    bounds = bounds or Bounds.of(indices, rows._values)
+    if bounds.index >= num_features:
         fault = (
             f"has the index {{}}, but num_features is {num_features}: raise num_features, or fold "
             "the indices with %"
         )
         refuse(indices >= num_features, indices, fault, offsets)
-    if rows._values is not None:
+    if not bounds.value <= _largest(dtype):
         _refuse_large("value", rows._values, dtype, offsets)
     if rows.base_margins is not None:
         _refuse_large("base margin", rows.base_margins, dtype)
@@ -57,11 +58,12 @@ class Labels:
 
     def _check_one_negative_class(self, y: np.ndarray) -> None:
         """−1 beside 0 is three classes more often than two."""
-        if self._negative is None and len(negatives := y[y <= 0]):
-            self._negative = float(negatives[0])
+        is_negative = y <= 0
+        if self._negative is None and is_negative.any():
+            self._negative = float(y[is_negative.argmax()])
         if (used := self._negative) is not None:
             fault = f"has the label {{}}, after rows labelled {used:g}: use 0 and 1, or -1 and +1"
-            refuse((y <= 0) & (y != used), y, fault)
+            refuse(is_negative & (y != used), y, fault)
 
 
 def screened_entries(block: Block, num_features: int) -> Block:

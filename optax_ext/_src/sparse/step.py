@@ -1,9 +1,10 @@
 """The sparse interpreter: one step of a `Rule` on the features of one batch of rows.
 
-It goes over the step's entries in four passes, which hand over through scratch arrays: fetch the
-slots, read the weights, write the gradient, and store. Nothing is stored until all of it is known
-to be finite. Short, separate loops also run faster than one long one, as the processor overlaps
-more of their cache misses.
+It goes over the step's entries in passes, which hand over through scratch arrays: fetch the slots,
+unpack them, read the weights, write the gradient, and store. Nothing is stored until all of it is
+known to be finite. Short, separate loops also run faster than one long one, as the processor
+overlaps more of their cache misses. A pass reads back what it has put in the scratch, or XLA would
+compute it again for each use.
 
 Arrays of slots, weights and margins end in the axis of `num_models`, where there is one.
 """
@@ -75,18 +76,21 @@ def step(
     def fetch(tile: Array, fetched: Array) -> Array:
         return _put(fetched, tile, table.at[entries.sources(tile)].get(mode="clip"))
 
-    fetched = entries.loop(fetch, fetched)
+    def unpack(tile: Array, old: Slots) -> Slots:
+        return _put(old, tile, unpacked(rule, _get(fetched, tile), 1))
 
-    def read(tile: Array, carry: tuple[Slots, Array, Array]) -> tuple[Slots, Array, Array]:
-        old, weights, sums = carry
-        slots = unpacked(rule, _get(fetched, tile), 1)
-        weight = rule.read(slots, clock)
-        terms = weight * entries.values(tile)
+    fetched = entries.loop(fetch, fetched)
+    old = entries.loop(unpack, old)
+
+    def read(tile: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        weights, sums = carry
+        weights = _put(weights, tile, rule.read(_get(old, tile), clock))
+        terms = _get(weights, tile) * entries.values(tile)
         sums = sums + terms if single else sums.at[entries.rows(tile)].add(terms, mode="drop")
-        return _put(old, tile, slots), _put(weights, tile, weight), sums
+        return weights, sums
 
     sums = jnp.zeros((plan.tile if single else plan.batch_size, *models), table.dtype)
-    old, weights, sums = entries.loop(read, (old, weights, sums))
+    weights, sums = entries.loop(read, (weights, sums))
     bias = read_intercept(rule, intercept, clock)
     margins = plan.total(sums.sum(axis=0, keepdims=True) if single else sums) + bias
     if block.base_margins is not None:
@@ -112,7 +116,7 @@ def step(
     def write(tile: Array, carry: tuple[Slots, Array]) -> tuple[Slots, Array]:
         new, taint = carry
         new = _put(new, tile, rule.write(_get(old, tile), _get(weights, tile), grad(tile), clock))
-        return new, taint + _taint(_get(new, tile))  # Read back, or XLA computes it twice.
+        return new, taint + _taint(_get(new, tile))
 
     new, taint = entries.loop(write, (new, jnp.zeros((plan.tile, *models), table.dtype)))
     next_clock = rule.tick(clock)
