@@ -22,34 +22,34 @@ class DenseMemory(NamedTuple):
         return unflat(times(self.inverse_hessian, flat(vector)), vector)
 
 
-def _bfgs(inverse: Array, s: Array, y: Array) -> Array:
-    """(I − s yᵀ) D (I − y sᵀ) + s sᵀ, as one symmetric update of rank two."""
-    image = times(inverse, y)
+def _bfgs(inverse: Array, s: Array, y: Array, image: Array) -> Array:
+    """(I − s yᵀ) D (I − y sᵀ) + s sᵀ, as one symmetric update of rank two. `image` is D y."""
     other = (1 + times(y, image)) / 2 * s - image
     return inverse + (jnp.outer(s, other) + jnp.outer(other, s))
 
 
-def _dfp(inverse: Array, s: Array, y: Array) -> Array:
+def _dfp(inverse: Array, s: Array, y: Array, image: Array) -> Array:
     """D + s sᵀ − D y yᵀ D / yᵀD y."""
-    image = times(inverse, y)
     image *= safe_rsqrt(jnp.maximum(times(y, image), 0))
     return inverse + jnp.outer(s, s) - jnp.outer(image, image)
 
 
 def _dense(
-    name: str, formula: Callable[[Array, Array, Array], Array], self_scaling: bool
+    name: str, formula: Callable[[Array, Array, Array, Array], Array], self_scaling: bool
 ) -> optax.GradientTransformationExtraArgs:
     def identity(params: PyTree) -> DenseMemory:
         size = checks.dense_size(name, params, "ox.lbfgs")
         return DenseMemory(jnp.eye(size, dtype=trees.scalar_type(params)))
 
     def learn(memory: DenseMemory, pair: secant.Pair, grad: PyTree) -> DenseMemory:
-        fresh = pair.inverse_curvature * identity(pair.s).inverse_hessian
-        inverse, y = jnp.where(pair.first, fresh, memory.inverse_hessian), flat(pair.y)
+        s, y, (inverse,), fresh = flat(pair.s), flat(pair.y), memory, pair.inverse_curvature
+        image = jnp.where(pair.first, fresh * y, times(inverse, y))
+        inverse = jnp.where(pair.first, fresh * identity(pair.s).inverse_hessian, inverse)
         if self_scaling:
-            predicted = times(y, times(inverse, y))  # It should be sᵀy, which is 1.
-            inverse *= 1 / jnp.where((predicted > 0) & (predicted < 1), predicted, 1)
-        return DenseMemory(formula(inverse, flat(pair.s), y))
+            predicted = times(y, image)  # It should be sᵀy, which is 1.
+            factor = 1 / jnp.where((predicted > 0) & (predicted < 1), predicted, 1)
+            inverse, image = factor * inverse, factor * image
+        return DenseMemory(formula(inverse, s, y, image))
 
     return secant.direction(name, identity, learn, DenseMemory.times)
 
