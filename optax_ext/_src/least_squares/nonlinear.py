@@ -10,17 +10,14 @@ from jax import Array, lax
 
 from optax_ext._src.core import checks, convergence, protocol, trees
 from optax_ext._src.core.linalg import flat, norm, times, unflat
-from optax_ext._src.core.numerics import safe_divide
-from optax_ext._src.core.protocol import Goal, Report, first_status
+from optax_ext._src.core.protocol import Goal, Report
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 from optax_ext._src.least_squares import steps
 from optax_ext._src.least_squares.factor import Factor, check_size
+from optax_ext._src.least_squares.standing import Standing
 
 _MOST_TRIALS = 60
-# While steps still help, a parameter counts as 0 only at this share of its extent: an amplitude in
-# SI units can be 10⁻²⁰ of its first guess, and the other parameters hang on it.
-_VANISHED = 1e-36
 Mode = Literal["forward", "reverse"]
 
 
@@ -105,12 +102,6 @@ def _descend(
     return lax.while_loop(lambda now: now.going, turn, start)
 
 
-def _on_a_plateau(residuals: Callable[[Array], Array], x: Array, r: Array) -> Array:
-    """A model that has underflowed, as a peak far from the data has, answers to no parameter."""
-    moved = x + jnp.maximum(jnp.abs(x), 1) * trees.irregular(x) / 10
-    return jnp.all(residuals(moved) == r)
-
-
 def _method(
     name: str, residual_fn: Callable[..., PyTree], mode: Mode, damped: bool
 ) -> optax.GradientTransformationExtraArgs:
@@ -146,55 +137,26 @@ def _method(
         eps = float(trees.precision(params).eps)
 
         jacobian, r = linearised(residuals, x, mode)
-        factor, size = Factor.of(jacobian, r[:, None]), norm(r)
-        grad, removable = times(r, jacobian), norm(factor.explained[:, 0])
+        factor = Factor.of(jacobian, r[:, None])
         newton = -times(factor.root, factor.explained[:, 0])
-        extent = convergence.extended(state.extent, x)
-        residual = jnp.abs(r if seeks_root else grad).max()
-        finite = jnp.isfinite(size) & jnp.isfinite(jacobian).all()
+        extent, removable = convergence.extended(state.extent, x), norm(factor.explained[:, 0])
+        at = Standing(x, r, jacobian, norm(r), newton, removable, extent, eps, seeks_root)
+        converged = at.converged if tol is None else at.residual <= tol
 
-        # What rounding the parameters does to each residual, and so to the value.
-        grains = times(jnp.abs(jacobian), eps * jnp.abs(x) + _VANISHED * extent)
-        noise = eps**0.75 + 4 * safe_divide(norm(grains), size)
-        share = safe_divide(removable, size)
-        vanishes = jnp.all(jnp.abs(r) <= 4 * grains)
-        small = jnp.abs(newton) <= eps**0.75 * jnp.abs(x) + _VANISHED * extent
-        converged = vanishes | ((small.all() | (share <= eps**0.75)) & (not seeks_root))
-        converged = converged if tol is None else residual <= tol
-
-        region = state.region.around(x, jacobian, size) if damped else None
+        region = state.region.around(x, jacobian, at.size) if damped else None
         step_within = (
             steps.shortened(newton) if region is None else steps.damped(factor, newton, region)
         )
-        radius = jnp.ones_like(size) if region is None else region.radius
-        going = finite & ~converged & (size > 0)
-        start = _Trial(x, size, radius, jnp.int32(0), jnp.array(False), going)
+        radius = jnp.ones_like(at.size) if region is None else region.radius
+        going = at.finite & ~converged & (at.size > 0)
+        start = _Trial(x, at.size, radius, jnp.int32(0), jnp.array(False), going)
         end = _descend(
-            residuals, step_within, jacobian, r, start, noise, removable < state.removable
+            residuals, step_within, jacobian, r, start, at.noise, removable < state.removable
         )
 
-        # Where no step helps, the point is a solution if the step that is left is rounding, or if
-        # the gradient is: at a singular Jacobian only the second can hold.
-        rounding = jnp.all(jnp.abs(newton) <= eps**0.5 * jnp.abs(x) + convergence.VANISHED * extent)
-        if seeks_root:
-            at_limit = rounding & (share > 0.9)
-        else:
-            slopes = jnp.abs(times(safe_divide(r, size), jacobian))
-            reach = safe_divide(times(slopes, jnp.maximum(jnp.abs(x), extent)), size)
-            at_limit = rounding | (share**2 <= noise) | (reach <= eps**0.4)
-        status = first_status(
-            (~finite, Status.NONFINITE),
-            (converged, Status.CONVERGED),
-            (end.accepted, Status.RUNNING),
-            (at_limit & (tol is None), Status.CONVERGED),
-            (True, Status.STALLED),
-        )
-        if tol is None:
-            doubted = (status == int(Status.CONVERGED)) & ~vanishes
-            numb = trees.when(doubted, lambda _: _on_a_plateau(residuals, x, r), doubted)
-            status = jnp.where(numb, int(Status.STALLED), status)
+        status = at.status(residuals, converged, end.accepted, has_tol=tol is not None)
         region = state.region if region is None else region._replace(radius=end.radius)
-        report = Report(end.size**2 / 2, residual, status)
+        report = Report(end.size**2 / 2, at.residual, status)
         return unflat(end.x - x, params), LeastSquaresState(report, region, extent, removable)
 
     def optimality(params: PyTree, grad: None, *args: Any) -> PyTree:
