@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from optax_ext._src.constrained.problem import Multipliers as Multipliers
     from optax_ext._src.constrained.problem import multipliers as multipliers
     from optax_ext._src.core.protocol import Report as Report
+    from optax_ext._src.core.rule import Clock as Clock
+    from optax_ext._src.core.rule import Rule as Rule
     from optax_ext._src.core.solution import History as History
     from optax_ext._src.core.solution import Solution as Solution
     from optax_ext._src.core.status import Status as Status
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from optax_ext._src.least_squares.nonlinear import levenberg_marquardt as levenberg_marquardt
     from optax_ext._src.linesearch.linesearch import armijo as armijo
     from optax_ext._src.linesearch.linesearch import wolfe as wolfe
+    from optax_ext._src.online.custom import from_rule as from_rule
     from optax_ext._src.online.fobos import fobos as fobos
     from optax_ext._src.online.ftrl import ftrl as ftrl
     from optax_ext._src.online.rda import rda as rda
@@ -94,6 +97,7 @@ _HOMES = {
     "constrained.kkt_report": ["KKTReport"],
     "constrained.problem": ["Multipliers", "multipliers"],
     "core.protocol": ["Report"],
+    "core.rule": ["Clock", "Rule"],
     "core.solution": ["History", "Solution"],
     "core.status": ["Status"],
     "drivers.solve": ["solve"],
@@ -121,6 +125,7 @@ _HOMES = {
     "least_squares.linear": ["linear_least_squares"],
     "least_squares.nonlinear": ["gauss_newton", "levenberg_marquardt"],
     "linesearch.linesearch": ["armijo", "wolfe"],
+    "online.custom": ["from_rule"],
     "online.fobos": ["fobos"],
     "online.ftrl": ["ftrl"],
     "online.rda": ["rda"],

@@ -17,6 +17,7 @@ import optax_ext as ox
 
 # Exported functions that make no transformation. Every other one is held to the contract.
 NOT_TRANSFORMATIONS = {
+    "from_rule",  # It is no method itself: the L1 methods, which are held here, are made its way.
     "inverse_hessian",
     "kkt",
     "linear_learner",

@@ -13,6 +13,7 @@ from jax import Array, lax
 from optax_ext._src.alternating import line
 from optax_ext._src.alternating.settling import Settling
 from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core.functions import scalar_objective
 from optax_ext._src.core.linalg import flat, unflat
 from optax_ext._src.core.protocol import Goal, Report, first_status
 from optax_ext._src.core.status import Status
@@ -64,7 +65,7 @@ def coordinate_ascent(
     checks.choice("order", order, ("cyclic", "random", "greedy"))
     check_numbers(lower, upper)
     key = checks.key(key)
-    scalar = checks.scalar_objective(objective, False, "objective")
+    scalar = scalar_objective(objective, False, "objective")
 
     def on(params: PyTree, args: tuple[Any, ...]) -> "_Problem":
         return _Problem(scalar, best_coordinate, params, args, bounds(lower, upper, params).flat())

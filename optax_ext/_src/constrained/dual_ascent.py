@@ -18,7 +18,8 @@ from optax_ext._src.constrained.conditions import Accuracy, Linearised, Scales
 from optax_ext._src.constrained.penalty import Penalty
 from optax_ext._src.constrained.problem import Multipliers, Problem
 from optax_ext._src.constrained.progress import Progress
-from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core import protocol, trees
+from optax_ext._src.core.functions import with_keywords
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import Report, first_status
 from optax_ext._src.core.status import Status
@@ -112,7 +113,7 @@ class DualAscent:
             own["value"] = at.value + ascent.penalty.value(at.values, is_ineq)
         if fun is not None:
             own["value_fn"] = lambda x: fun(x) + ascent.penalty.value(problem.values(x), is_ineq)
-        update = checks.with_keywords(self.inner).update
+        update = with_keywords(self.inner).update
         step, inner_state = update(slope, state.inner_state, x, **keywords | own)
         new = problem.box.clip(optax.apply_updates(x, step))
 

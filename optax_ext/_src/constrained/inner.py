@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.core import checks, trees
+from optax_ext._src.core import trees
+from optax_ext._src.core.functions import with_keywords
 from optax_ext._src.core.linalg import power_of_two
 from optax_ext._src.core.solution import Solution
 from optax_ext._src.core.types import PyTree
@@ -43,7 +44,7 @@ def minimised(
     tol = fall * trees.largest(pressing, z, jax.grad(scaled)(z), *sides)
     inner = within(Box(*sides))
     state, goal = inner.init(z), getattr(inner, "goal", None) or PLAIN
-    loop = Loop(checks.with_keywords(inner), scaled, (), goal, Layout(state, z), tol)
+    loop = Loop(with_keywords(inner), scaled, (), goal, Layout(state, z), tol)
     found = loop.run(z, state, _MOST_STEPS, None)
     return found._replace(params=jax.tree.map(jnp.multiply, found.params, units))
 

@@ -15,6 +15,7 @@ from optax_ext._src.constrained.conditions import Accuracy, Linearised, Scales
 from optax_ext._src.constrained.kkt_report import Holds, KKTReport
 from optax_ext._src.constrained.problem import Constraints, Duals, Multipliers, Problem
 from optax_ext._src.core import checks, holding, matching, trees
+from optax_ext._src.core.functions import hashable, scalar_objective
 from optax_ext._src.core.linalg import flat
 from optax_ext._src.core.types import PyTree, Scalar
 from optax_ext._src.drivers.solve import checked_args
@@ -66,7 +67,7 @@ def kkt(
             "multipliers must be ox.multipliers(state) or ox.Multipliers(eq=..., ineq=...), got "
             f"{type(multipliers).__name__}."
         )
-    functions = tuple(map(checks.hashable, (fun, eq, ineq)))
+    functions = tuple(map(hashable, (fun, eq, ineq)))
     sides = tuple(
         None if side is None else own for side, own in zip((lower, upper), box, strict=True)
     )
@@ -84,7 +85,7 @@ def _report(
     args: tuple[Any, ...],
     tol: Array | None,
 ) -> KKTReport:
-    objective = checks.scalar_objective(functions[0], False)
+    objective = scalar_objective(functions[0], False)
     problem = Constraints.checked(*functions[1:], *sides).on(params, args)  # type: ignore[call-arg]
     value, grad = jax.value_and_grad(objective)(params, *args)
     at = conditions.linearised(problem, params, value, grad)

@@ -5,7 +5,6 @@ cannot, so it becomes NaN, which the drivers report through their status.
 """
 
 import contextlib
-import functools
 import inspect
 import math
 import operator
@@ -52,6 +51,10 @@ def _real(name: str, value: Any, holds: Callable[[Any], Any], needed: str) -> Sc
         raise ValueError(f"{name} must be {needed}, got {value}.")
     # A Python float is weakly typed: it takes on the precision of whatever it meets.
     return float(concrete) if concrete.ndim == 0 else concrete
+
+
+def number(name: str, value: Any) -> Scalar:
+    return _real(name, value, lambda x: x == x, "a number")
 
 
 def nonnegative(name: str, value: Any) -> Scalar:
@@ -238,31 +241,6 @@ def function(name: str, value: Any, signature: str) -> None:
         raise TypeError(f"{name} must be a function {signature}, got {type(value).__name__}.")
 
 
-def scalar_objective(
-    fun: Callable[..., Any], has_aux: bool, name: str = "fun"
-) -> Callable[..., jax.Array]:
-    @jax.jit  # So that `fun` is traced once, however many places call it.
-    def objective(params: PyTree, *args: Any) -> jax.Array:
-        value = fun(params, *args)
-        if has_aux:
-            if not isinstance(value, tuple | list) or len(value) != 2:
-                raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
-            value = value[0]
-        if isinstance(value, tuple | list | dict) or value is None:
-            raise TypeError(
-                f"{name} must return a real scalar, got a {type(value).__name__}. For a pair "
-                "(value, aux), minimize takes has_aux=True."
-            )
-        if jnp.shape(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            raise TypeError(
-                f"{name} must return a real scalar, got {jnp.result_type(value)} of shape "
-                f"{jnp.shape(value)}. Sum it, or for residuals use ox.levenberg_marquardt."
-            )
-        return trees.as_arrays(value)
-
-    return objective
-
-
 def takes(name: str, function: Any, count: int, remedy: str) -> None:
     try:
         inspect.signature(function).bind(*[None] * count)
@@ -272,31 +250,11 @@ def takes(name: str, function: Any, count: int, remedy: str) -> None:
         ) from None
 
 
-def hashable(function: Any) -> Any:
-    """For a static argument of `jit`. A callable object that holds arrays has no hash."""
-    try:
-        hash(function)
-    except TypeError:
-        return functools.partial(function)
-    return function
-
-
 def optimizer(value: Any) -> None:
     if not isinstance(value, optax.GradientTransformation | optax.MultiSteps):
         raise TypeError(
             f"optimizer must be a GradientTransformation such as ox.adam(0.01), got {value!r}."
         )
-
-
-def with_keywords(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    if isinstance(optimizer, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(optimizer)
-
-
-def taint(settings: PyTree, dtype: Any) -> Scalar:
-    """NaN if a traced setting was impossible, else 0: for those that are only compared with."""
-    return sum(0 * leaf.astype(dtype) for leaf in jax.tree.leaves(settings) if is_traced(leaf))
 
 
 def stopping(tol: Any, max_steps: Any) -> tuple[Scalar | None, Scalar]:

@@ -30,13 +30,13 @@ def dense(
     `finish(weight, clock)` maps each leaf after the rule. It need not be elementwise or lazy, so
     with it the transformation carries no rule.
     """
-    layout: Any = jax.tree.structure(rule.layout if rule.has_memory else None)
+    layout: Any = jax.tree.structure(rule._layout if rule._has_memory else None)
 
     def init(params: PyTree) -> RuleState:
         checks.parameters(method, params, allow_complex=False)
         _check_scalar_settings(method, rule)
-        clock = Clock.start(widest_real_dtype(params))
-        return RuleState(clock, _initial_slots(rule, params) if rule.has_memory else None)
+        clock = Clock._start(widest_real_dtype(params))
+        return RuleState(clock, _initial_slots(rule, params) if rule._has_memory else None)
 
     def update(
         updates: PyTree, state: RuleState, params: PyTree = None, **extra_args: Any
@@ -46,20 +46,20 @@ def dense(
                 f"{method} needs the current parameters: call update(grads, state, params)."
             )
         clock = state.clock
-        if not rule.has_memory:  # The slots start anew from `params`, so their time does too.
+        if not rule._has_memory:  # The slots start anew from `params`, so their time does too.
             clock = clock._replace(elapsed=jax.tree.map(jnp.zeros_like, clock.elapsed))
-        next_clock = cast_floats(rule, clock.elapsed.high.dtype).tick(clock)
+        next_clock = cast_floats(rule, clock.time.dtype).tick(clock)
         stored = layout.flatten_up_to(state.slots)
 
         def formula(
             grad: Array, weight: Array, *leaves: Array, rule: Rule, now: Clock, then: Clock
         ) -> tuple[Array, ...]:
-            slots = layout.unflatten(leaves) if rule.has_memory else rule.init(weight)
+            slots = layout.unflatten(leaves) if rule._has_memory else rule.init(weight)
             slots = rule.write(slots, weight, grad, now)
             target = rule.read(slots, then)
             if finish is not None:
                 target = finish(target, now)
-            return (target - weight, weight, *(jax.tree.leaves(slots) if rule.has_memory else ()))
+            return (target - weight, weight, *(jax.tree.leaves(slots) if rule._has_memory else ()))
 
         steps, _, *stored = map_leaves(
             formula, updates, params, params, *stored, rule=rule, now=clock, then=next_clock
@@ -77,7 +77,7 @@ def _goal(rule: Rule) -> Goal:
     """The minimum of the objective plus the rule's penalty."""
 
     def penalty(weight: Array) -> tuple[Array, Array, Array]:
-        return cast_floats(rule, weight.dtype).penalty(weight)
+        return cast_floats(rule, weight.dtype)._penalty(weight)
 
     def least_subgradient(weight: Array, grad: Array) -> Array:
         _, slope, strength = penalty(weight)
@@ -103,11 +103,11 @@ def _initial_slots(rule: Rule, params: PyTree) -> Slots:
     # `jax.tree.transpose` refuses in jax 0.10.
     leaves, structure = jax.tree.flatten(params)
     slots = map(init, leaves)
-    return jax.tree.map(lambda _, *own: jax.tree.unflatten(structure, own), rule.layout, *slots)
+    return jax.tree.map(lambda _, *own: jax.tree.unflatten(structure, own), rule._layout, *slots)
 
 
 def _check_scalar_settings(method: str, rule: Rule) -> None:
-    for name, value in rule.settings().items():
+    for name, value in rule._settings().items():
         if np.ndim(value):
             raise ValueError(
                 f"{method} got {name} of shape {np.shape(value)}, and needs a scalar here. Sweep "

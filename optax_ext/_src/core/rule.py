@@ -7,8 +7,9 @@ later reading: whatever happens to an unseen feature is a function of the clock.
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +21,17 @@ from optax_ext._src.core.nodes import pytree_node
 from optax_ext._src.core.protocol import Method
 from optax_ext._src.core.types import ScalarOrSchedule
 
-Slots = Any  # A NamedTuple of arrays, each shaped like the weight.
-_RuleType = TypeVar("_RuleType", bound=type)
-# Stand-ins for the arrays in a rule's `layout`.
-ARRAY: Any = 0
-SUM = Sum(ARRAY, ARRAY)
+Slots = Any  # A pytree of arrays, each shaped like the weight.
 
 
 def elastic_net(weight: Array, l1: Any, l2: Any) -> tuple[Array, Array, Array]:
-    """`l1·|w| + l2·w²/2`, as `Rule.penalty` gives it."""
+    """`l1·|w| + l2·w²/2`, as `Rule._penalty` gives it."""
     value = l1 * jnp.abs(weight) + l2 * weight * weight / 2
     return value, l1 * jnp.sign(weight) + l2 * weight, l1 + jnp.zeros_like(weight)
 
 
 class Clock(NamedTuple):
-    """What all coordinates share."""
+    """What all the weights of a `Rule` share. A rule gets one from its caller, and builds none."""
 
     # Steps taken, for schedules. As in Optax, it stops at 2³¹ − 1.
     count: Array  # type: ignore[assignment]
@@ -42,19 +39,30 @@ class Clock(NamedTuple):
     elapsed: Sum  # Time in the rule's own unit: steps, or shrinkage handed out.
 
     @classmethod
-    def start(cls, dtype: Any, shape: tuple[int, ...] = ()) -> Self:
+    def _start(cls, dtype: Any, shape: tuple[int, ...] = ()) -> Self:
         return cls(
             jnp.zeros(shape, jnp.int32),
             jnp.zeros(shape, jnp.int32),
             Sum.of(jnp.zeros(shape, dtype)),
         )
 
+    @property
+    def steps(self) -> Array:
+        """How many have been taken, as a float. It stops at 2³¹ − 1."""
+        return self.count.astype(self.time.dtype)
+
+    @property
+    def time(self) -> Array:
+        """The total of what `Rule.tick` has given to `advanced`, summed with compensation."""
+        return self.elapsed.high
+
     def advanced(self, time: Array | None = None) -> "Clock":
+        """One step on, and later by `time`."""
         elapsed = self.elapsed if time is None else self.elapsed.plus(time)
         return Clock(optax.safe_increment(self.count), self.phase, elapsed)
 
     def step_size(self, learning_rate: ScalarOrSchedule) -> Array:
-        """η for the step that is about to be taken."""
+        """A number, or a schedule's value, for the step that is about to be taken."""
         if not callable(learning_rate):
             value = learning_rate
         elif self.count.ndim == 0:
@@ -62,65 +70,84 @@ class Clock(NamedTuple):
         else:  # A schedule takes one count, and gives one rate or one for each model.
             value = jax.vmap(learning_rate)(self.count)
             value = value if value.ndim == 1 else jnp.diagonal(value)
-        return jnp.asarray(value, self.elapsed.high.dtype)
+        return jnp.asarray(value, self.time.dtype)
 
 
+@dataclass_transform(frozen_default=True)
 class Rule(abc.ABC):
-    """One step is `write` on the current clock, then `tick`; `read` gives the weight at any time.
+    """An online method, written once for `from_rule` to run dense and `linear_learner` sparse.
 
-    A subclass is a `rule_class` whose fields are its hyperparameters.
+    A subclass is a frozen dataclass whose fields are its hyperparameters. Its methods work entry by
+    entry, on slots: one finite array like the weight, or any pytree of such.
+    A step is `write` and then `tick`, and `read` gives the weight at any time.
+
+    For `linear_learner`, which writes only a row's own features, writing a zero gradient must
+    change no later reading. What happens to a feature that is not seen belongs in `read`, as a
+    function of the clock.
+
+    Attributes:
+        penalties: The names of the fields that are 0 for a learner's intercept.
     """
 
-    # An instance of the slots, of which only the tree structure counts.
-    layout: ClassVar[Slots]
-    # The fields that an intercept sets to zero.
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     penalties: ClassVar[tuple[str, ...]] = ()
     # False where the slots hold nothing but the weight, so a dense state need not store them.
-    has_memory: ClassVar[bool] = True
+    _has_memory: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """As a pytree of its hyperparameters, a rule with new values compiles nothing."""
+        super().__init_subclass__(**options)
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        pytree_node(cls)
 
     @abc.abstractmethod
     def init(self, weight: Array) -> Slots:
-        """The slots of a coordinate that starts at `weight`, with no time elapsed."""
+        """The slots that read as `weight` before the first step."""
 
     @abc.abstractmethod
     def write(self, slots: Slots, weight: Array, grad: Array, clock: Clock) -> Slots:
-        """Takes in the gradient found at `weight`."""
+        """The slots after taking in `grad`, which was found at `weight`."""
 
     def tick(self, clock: Clock) -> Clock:
+        """The clock after a step. Override it to keep a time, by `clock.advanced(time)`."""
         return clock.advanced()
 
     @abc.abstractmethod
     def read(self, slots: Slots, clock: Clock) -> Array:
-        """The weight, caught up on every step since it was last written."""
+        """The weight, caught up on every step since the slots were written."""
 
-    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         """What repeated steps on one objective add to it: `(value, slope, L1 strength at 0)`."""
         zeros = jnp.zeros_like(weight)
         return zeros, zeros, zeros
 
-    def warm(self) -> Self:
+    def _warm(self) -> Self:
         """The variant that reads back exactly the weight given to `init`."""
         return self
 
-    def unpenalised(self) -> Self:
+    def _unpenalised(self) -> Self:
         """The variant for an intercept. It runs on the penalised rule's clock."""
-        return self.replace(
-            **{name: jnp.zeros_like(getattr(self, name)) for name in self.penalties}
-        )
+        zeros = {name: jnp.zeros_like(getattr(self, name)) for name in self.penalties}
+        return dataclasses.replace(self, **zeros)
 
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
-
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """The numeric hyperparameters by name."""
         return {path[0].name: value for path, value in jax.tree.leaves_with_path(self)}
 
+    def _abstract(self) -> Self:
+        """With the type of a scalar for each hyperparameter, as `jax.eval_shape` takes it."""
 
-@dataclass_transform(frozen_default=True)
-def rule_class(cls: _RuleType) -> _RuleType:
-    """Makes a rule a pytree of its hyperparameters, so that new values compile nothing."""
-    dataclasses.dataclass(frozen=True, eq=False)(cls)
-    return pytree_node(cls)
+        def scalar(leaf: Any) -> jax.ShapeDtypeStruct:
+            is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            return jax.ShapeDtypeStruct((), jnp.float32 if is_float else jnp.int32)
+
+        return jax.tree.map(scalar, self)
+
+    @functools.cached_property
+    def _layout(self) -> Slots:
+        """The slots' tree, with 0 for each array."""
+        weight = jax.ShapeDtypeStruct((), jnp.float32)
+        return jax.tree.map(lambda _: 0, jax.eval_shape(type(self).init, self._abstract(), weight))
 
 
 class RuleTransformation(Method):

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from optax_ext._src.core import checks, holding, trees
+from optax_ext._src.core.functions import hashable, scalar_objective, with_keywords
 from optax_ext._src.core.linalg import flat, unflat
 from optax_ext._src.core.protocol import Goal, first_status, initial_state
 from optax_ext._src.core.solution import Solution
@@ -87,9 +88,7 @@ def run(
     tol, max_steps = checks.stopping(tol, max_steps)
     if optimality_fn is not None:
         checks.function("optimality_fn", optimality_fn, "(params, *args)")
-    problem = _Problem(
-        checks.hashable(fun), bool(has_aux), optimizer, checks.hashable(optimality_fn), kept
-    )
+    problem = _Problem(hashable(fun), bool(has_aux), optimizer, hashable(optimality_fn), kept)
     return holding.returned(_compiled(problem, params, args, tol, max_steps, state))
 
 
@@ -115,10 +114,8 @@ def _compiled(
     max_steps: Array,
     state: PyTree,
 ) -> Solution:
-    optimizer = checks.with_keywords(problem.optimizer)
-    objective = (
-        None if problem.fun is None else checks.scalar_objective(problem.fun, problem.has_aux)
-    )
+    optimizer = with_keywords(problem.optimizer)
+    objective = None if problem.fun is None else scalar_objective(problem.fun, problem.has_aux)
     fresh = initial_state(problem.optimizer, params, args)
     layout = Layout(fresh, params)
     if objective is None and (not layout.reports or layout.landing(fresh) is not None):

@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from optax_ext._src.core import checks, holding, matching, protocol, trees
+from optax_ext._src.core.functions import hashable, with_keywords
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
 from optax_ext._src.drivers.resuming import checked_state
@@ -65,7 +66,7 @@ def stream(
     params = trees.as_arrays(params)
     if state is None:
         state = _initial_state(optimizer, params, batches)
-    found = _scan(checks.hashable(loss_fn), optimizer, has_aux, foreign, params, state, batches)
+    found = _scan(hashable(loss_fn), optimizer, has_aux, foreign, params, state, batches)
     return holding.returned(found)
 
 
@@ -98,7 +99,7 @@ def _scan(
     state: PyTree,
     batches: PyTree,
 ) -> Streamed:
-    update = checks.with_keywords(optimizer).update
+    update = with_keywords(optimizer).update
     if foreign:
         state = checked_state(state, _initial_state(optimizer, params, batches))
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from optax_ext._src.core import checks, meshes
+from optax_ext._src.core.functions import hashable
 from optax_ext._src.core.types import PyTree
 from optax_ext._src.drivers import deadlock
 
@@ -56,7 +57,7 @@ def sweep(
     shape = _shape(axes, grid)
     if batch_size is not None:
         batch_size = checks.size("batch_size", batch_size)
-    plan, count = _Plan(checks.hashable(fn), shape, batch_size), math.prod(shape)
+    plan, count = _Plan(hashable(fn), shape, batch_size), math.prod(shape)
     is_set = not jax.sharding.get_abstract_mesh().empty
     if mesh is not None:
         mesh = meshes.checked(mesh)

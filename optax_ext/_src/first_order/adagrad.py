@@ -10,7 +10,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.leafwise import accumulators, map_leaves
 from optax_ext._src.core.numerics import abs_sq, safe_rsqrt
-from optax_ext._src.core.rule import SUM, Clock, Rule, carrying, rule_class
+from optax_ext._src.core.rule import Clock, Rule, carrying
 from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 from optax_ext._src.first_order.sgd import finished
 
@@ -52,13 +52,10 @@ class AdagradSlots(NamedTuple):
     sum_of_squares: Sum
 
 
-@rule_class
 class Adagrad(Rule):
     learning_rate: ScalarOrSchedule
     initial_accumulator_value: Scalar
     eps: Scalar
-
-    layout = AdagradSlots(SUM, SUM)
 
     def init(self, weight: Array) -> AdagradSlots:
         initial = jnp.zeros_like(weight) + self.initial_accumulator_value

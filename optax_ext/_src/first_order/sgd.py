@@ -9,7 +9,7 @@ from jax import Array
 from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.leafwise import accumulators, map_leaves, widened
-from optax_ext._src.core.rule import SUM, Clock, Rule, carrying, rule_class
+from optax_ext._src.core.rule import Clock, Rule, carrying
 from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 
 
@@ -97,11 +97,8 @@ class SgdSlots(NamedTuple):
     weight: Sum
 
 
-@rule_class
 class Sgd(Rule):
     learning_rate: ScalarOrSchedule
-
-    layout = SgdSlots(SUM)
 
     def init(self, weight: Array) -> SgdSlots:
         return SgdSlots(Sum.of(weight))

@@ -75,10 +75,10 @@ class Model:
     @property
     def settings(self) -> dict[str, Any]:
         """The optimizer's name and hyperparameters, the learner's settings, and the columns."""
-        learner = self.learner
+        learner, kind = self.learner, type(self.learner._rule)
         return {
-            "optimizer": OPTIMIZERS[type(learner._rule)].__name__,
-            **{name: plain(value) for name, value in learner._rule.settings().items()},
+            "optimizer": OPTIMIZERS.get(kind, kind).__name__,
+            **{name: plain(value) for name, value in learner._rule._settings().items()},
             "loss": learner._loss.given,
             "intercept": learner.intercept,
             "batch_size": learner.batch_size,
@@ -92,7 +92,7 @@ class Model:
 
         Columns may be named in any of the ways that `Features` takes.
         """
-        settings, hyperparameters = self.settings, self.learner._rule.settings()
+        settings, hyperparameters = self.settings, self.learner._rule._settings()
         for name, given in expected.items():
             if name not in settings:
                 raise ValueError(

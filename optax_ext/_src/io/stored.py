@@ -29,11 +29,16 @@ _COMPARED_AT_ONCE = 2**20
 
 def check_savable(learner: LinearLearner) -> None:
     rule = learner._rule
-    if callable(learner._loss.given) or callable(getattr(rule, "learning_rate", None)):
-        raise ValueError(
-            "A saved model holds no code, so its loss and learning rate cannot be functions. "
-            "Checkpoint the learner's state with Orbax instead."
-        )
+    if type(rule) not in OPTIMIZERS:
+        reason = f"it cannot hold your rule {type(rule).__name__}"
+    elif callable(learner._loss.given) or callable(getattr(rule, "learning_rate", None)):
+        reason = "its loss and learning rate cannot be functions"
+    else:
+        return
+    raise ValueError(
+        f"A saved model holds no code, so {reason}. Checkpoint the learner's state with Orbax "
+        "instead."
+    )
 
 
 def unseen_slots(model: Model) -> np.ndarray:
@@ -58,7 +63,7 @@ def taken_apart(model: Model) -> tuple[Tensors, dict[str, Any]]:
     indices, unseen = seen(model), unseen_slots(model)
     state = model.state._replace(table=np.asarray(model.state.table)[indices])
     tensors = {"seen": indices, "unseen": unseen, **_of_state(state)}
-    tensors |= _prefixed("optimizer", learner._rule.settings())
+    tensors |= _prefixed("optimizer", learner._rule._settings())
     if model._unfinished:
         rows, before = model._unfinished
         arrays = {"indices": rows._indices, "values": rows._values, "offsets": rows._offsets}

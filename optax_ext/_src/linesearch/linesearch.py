@@ -115,7 +115,7 @@ def _linesearch(name: str, conditions: Conditions) -> optax.GradientTransformati
         plausible = found.unexplained <= 16 * float(trees.precision(params, value).eps) * largest
         return updates, LinesearchState(
             learning_rate=found.step,
-            value=found.value + checks.taint(conditions[:2], found.value.dtype),
+            value=found.value + _taint(conditions[:2], found.value.dtype),
             grad=found.grad,
             failures=jnp.where(moved, 0, state.failures + 1),
             num_evaluations=state.num_evaluations + found.num_evaluations,
@@ -124,3 +124,9 @@ def _linesearch(name: str, conditions: Conditions) -> optax.GradientTransformati
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _taint(settings: PyTree, dtype: Any) -> Scalar:
+    """NaN if a traced setting was impossible, else 0: for those that are only compared with."""
+    leaves = jax.tree.leaves(settings)
+    return sum(0 * leaf.astype(dtype) for leaf in leaves if checks.is_traced(leaf))

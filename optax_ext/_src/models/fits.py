@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core import checks, datasets, holding, trees
+from optax_ext._src.core.functions import hashable
 from optax_ext._src.core.linalg import flat, times, unflat
 from optax_ext._src.core.numerics import safe_sqrt
 from optax_ext._src.core.protocol import first_status
@@ -125,7 +126,7 @@ def curve_fit(
     weights = datasets.weights(weights, y.shape)
     params = checks.solver_parameters("curve_fit", holding.held(params))
     tol, max_steps = checks.stopping(tol, max_steps)
-    settings = checks.hashable(model), bool(absolute_weights), jacobian
+    settings = hashable(model), bool(absolute_weights), jacobian
     return holding.returned(_curve_fit(*settings, params, x, y, weights, tol, max_steps))
 
 

@@ -13,7 +13,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
 from optax_ext._src.core.protocol import Goal, seeking
-from optax_ext._src.core.rule import Clock, elastic_net, rule_class
+from optax_ext._src.core.rule import Clock, elastic_net
 from optax_ext._src.core.types import PyTree, Scalar, ScalarOrSchedule
 from optax_ext._src.online.shrinking import ShrinkingRule, soft_threshold_sum
 
@@ -24,7 +24,6 @@ def _over(value: Array, x: Array, series: Array) -> Array:
     return jnp.where(near_zero, series, value / jnp.where(near_zero, 1, x))
 
 
-@rule_class
 class Fobos(ShrinkingRule):
     """Its clock is Σ log(1 + η l2) / l2, which is Σ η where l2 = 0."""
 
@@ -33,7 +32,7 @@ class Fobos(ShrinkingRule):
 
     penalties = ("l1", "l2")
 
-    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         return elastic_net(weight, self.l1, self.l2)
 
     def tick(self, clock: Clock) -> Clock:
@@ -84,8 +83,7 @@ def fobos(
     )
     if prox is None:
         return dense("fobos", rule)
-    if not callable(prox):
-        raise TypeError(f"prox must be a function (v, step_size) -> w, got {prox!r}.")
+    checks.function("prox", prox, "(v, step_size) -> w")
     if any(not checks.is_traced(penalty) and np.any(penalty) for penalty in (rule.l1, rule.l2)):
         raise ValueError("fobos takes prox or l1 and l2, not both: put the whole penalty in prox.")
 

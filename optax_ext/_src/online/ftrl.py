@@ -11,7 +11,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
 from optax_ext._src.core.numerics import safe_divide, safe_sqrt, soft_threshold
-from optax_ext._src.core.rule import ARRAY, SUM, Clock, Rule, rule_class
+from optax_ext._src.core.rule import Clock, Rule
 from optax_ext._src.core.types import Scalar
 
 
@@ -23,7 +23,6 @@ class FtrlSlots(NamedTuple):
     spare: Array
 
 
-@rule_class
 class Ftrl(Rule):
     learning_rate: Scalar
     beta: Scalar
@@ -31,7 +30,6 @@ class Ftrl(Rule):
     l2: Scalar
     warm_start: bool = dataclasses.field(metadata={"static": True})
 
-    layout = FtrlSlots(SUM, ARRAY, ARRAY)
     penalties = ("l1", "l2")
 
     @property
@@ -62,8 +60,8 @@ class Ftrl(Rule):
         at_start = slots.grad_sq == 0 if self.warm_start else curvature == 0
         return jnp.where(at_start, slots.spare, weight)
 
-    def warm(self) -> Self:
-        return self.replace(warm_start=True)
+    def _warm(self) -> Self:
+        return dataclasses.replace(self, warm_start=True)
 
 
 def ftrl(

@@ -10,7 +10,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
 from optax_ext._src.core.numerics import soft_threshold
-from optax_ext._src.core.rule import ARRAY, SUM, Clock, Rule, elastic_net, rule_class
+from optax_ext._src.core.rule import Clock, Rule, elastic_net
 from optax_ext._src.core.types import Scalar
 
 
@@ -19,7 +19,6 @@ class RdaSlots(NamedTuple):
     start: Array  # w₀, the centre of the quadratic term.
 
 
-@rule_class
 class Rda(Rule):
     """Its clock counts steps."""
 
@@ -28,7 +27,6 @@ class Rda(Rule):
     l2: Scalar
     rho: Scalar
 
-    layout = RdaSlots(SUM, ARRAY)
     penalties = ("l1", "l2", "rho")
 
     def init(self, weight: Array) -> RdaSlots:
@@ -37,18 +35,18 @@ class Rda(Rule):
     def write(self, slots: RdaSlots, weight: Array, grad: Array, clock: Clock) -> RdaSlots:
         return RdaSlots(slots.grad_sum.plus(grad), slots.start)
 
-    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         return elastic_net(weight, self.l1, self.l2)
 
     def tick(self, clock: Clock) -> Clock:
-        return clock.advanced(jnp.ones_like(clock.elapsed.high))
+        return clock.advanced(jnp.ones_like(clock.time))
 
     def read(self, slots: RdaSlots, clock: Clock) -> Array:
-        steps = jnp.maximum(clock.elapsed.high, 1)
+        steps = jnp.maximum(clock.time, 1)
         c = 1 / (self.learning_rate * jnp.sqrt(steps))
         pull = c * slots.start - slots.grad_sum.high / steps
         weight = soft_threshold(pull, self.l1 + self.rho * c) / (self.l2 + c)
-        return jnp.where(clock.elapsed.high == 0, slots.start, weight)
+        return jnp.where(clock.time == 0, slots.start, weight)
 
 
 def rda(

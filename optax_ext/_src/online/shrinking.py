@@ -8,7 +8,7 @@ from jax import Array
 
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.numerics import within
-from optax_ext._src.core.rule import SUM, Clock, Rule, rule_class
+from optax_ext._src.core.rule import Clock, Rule
 from optax_ext._src.core.types import ScalarOrSchedule
 
 
@@ -17,12 +17,10 @@ class ShrinkingSlots(NamedTuple):
     stamp: Sum  # The clock when v was written: what has elapsed since is still owed.
 
 
-@rule_class
 class ShrinkingRule(Rule):
     learning_rate: ScalarOrSchedule
 
-    layout = ShrinkingSlots(SUM, SUM)
-    has_memory = False
+    _has_memory = False
 
     @abc.abstractmethod
     def shrink(self, weight: Sum, owed: Array) -> Sum:

@@ -10,7 +10,7 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.compensated import Sum
 from optax_ext._src.core.dense import dense
 from optax_ext._src.core.numerics import within
-from optax_ext._src.core.rule import Clock, elastic_net, rule_class
+from optax_ext._src.core.rule import Clock, elastic_net
 from optax_ext._src.core.types import Scalar, ScalarOrSchedule
 from optax_ext._src.online.shrinking import ShrinkingRule, soft_threshold_sum
 
@@ -25,7 +25,6 @@ def _tick_every(clock: Clock, every: Array, time: Array, threshold: Array) -> Cl
     return advanced._replace(phase=jnp.where(due, 0, clock.phase + 1))
 
 
-@rule_class
 class SimpleTruncation(ShrinkingRule):
     """Its clock counts truncations."""
 
@@ -35,13 +34,12 @@ class SimpleTruncation(ShrinkingRule):
     penalties = ("threshold",)
 
     def tick(self, clock: Clock) -> Clock:
-        return _tick_every(clock, self.every, jnp.ones_like(clock.elapsed.high), self.threshold)
+        return _tick_every(clock, self.every, jnp.ones_like(clock.time), self.threshold)
 
     def shrink(self, weight: Sum, owed: Array) -> Sum:
         return weight.unless((owed > 0) & within(weight.high, self.threshold), 0)
 
 
-@rule_class
 class TruncatedGradient(ShrinkingRule):
     """Its clock is Σ η K over the truncating steps."""
 
@@ -51,7 +49,7 @@ class TruncatedGradient(ShrinkingRule):
 
     penalties = ("l1",)
 
-    def penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         exempt = jnp.abs(weight) > self.threshold
         _, slope, strength = elastic_net(weight, jnp.where(exempt, 0, self.l1), 0.0)
         return self.l1 * jnp.where(exempt, self.threshold, jnp.abs(weight)), slope, strength

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from optax_ext._src.core import checks
 from optax_ext._src.core.leafwise import cast_floats
 from optax_ext._src.core.rule import Rule
-from optax_ext._src.sparse import losses, sharded
+from optax_ext._src.sparse import laziness, losses, sharded
 from optax_ext._src.sparse.learner import LinearLearner
 
 _MOST_BATCH = 2**20
@@ -49,7 +49,8 @@ def linear_learner(
     leaves out are caught up, exactly, when they are next read.
 
     Args:
-        optimizer: One of the five L1 methods, `ox.adagrad`, or `ox.sgd` without momentum.
+        optimizer: One of the five L1 methods, `ox.adagrad`, `ox.sgd` without momentum, or one
+            from `ox.from_rule`.
         num_features: The size of the table. Every index must be below it.
         loss: `"logistic"` or `"hinge"` (labels 0/1 or −1/+1), `"squared"` (`(m − y)² / 2`),
             `"poisson"` (`exp(m) − y m`), or a function of one margin and one label.
@@ -74,8 +75,8 @@ def linear_learner(
         raise TypeError(
             "optimizer cannot update one row's features alone. Pass ox.ftrl, ox.rda, ox.fobos "
             "(without prox), ox.truncated_gradient, ox.simple_truncation, ox.adagrad or ox.sgd "
-            "(without momentum), called with its settings and outside any chain. ox.stream runs "
-            "every other optimizer, on dense rows."
+            "(without momentum), called with its settings and outside any chain, or "
+            "ox.from_rule(your_rule). ox.stream runs every other optimizer, on dense rows."
         )
     dtype = jnp.dtype(dtype)
     if dtype not in (jnp.float32, jnp.float64):
@@ -84,18 +85,21 @@ def linear_learner(
         raise ValueError('dtype float64 needs jax.config.update("jax_enable_x64", True).')
     if num_models is not None:
         num_models = checks.size("num_models", num_models)
-    for name, value in rule.settings().items():
+    for name, value in rule._settings().items():
         _check_setting(name, value, num_models, dtype)
     num_features = checks.size("num_features", num_features)
     if mesh is not None:
         sharded.check_mesh(mesh, num_features)
+    rule = cast_floats(rule._warm(), dtype)
+    if not type(rule).__module__.startswith("optax_ext."):  # Ours are held to it by their tests.
+        laziness.check(rule, dtype, () if num_models is None else (num_models,))
     return LinearLearner(
         num_features=num_features,
         intercept=bool(intercept),
         batch_size=checks.size("batch_size", batch_size, most=_MOST_BATCH),
         num_models=num_models,
         dtype=dtype,
-        _rule=cast_floats(rule.warm(), dtype),
+        _rule=rule,
         _loss=losses.resolve(loss),
         mesh=mesh,
     )

@@ -26,11 +26,11 @@ def initial(
 ) -> LearnerState:
     num_features, _, *models = table_shape
     if intercept is not None:
-        intercept = packed(rule.unpenalised().init(jnp.broadcast_to(intercept, models)), 0)
+        intercept = packed(rule._unpenalised().init(jnp.broadcast_to(intercept, models)), 0)
     return LearnerState(
         table=packed(rule.init(jnp.broadcast_to(coef, (num_features, *models))), 1),
         intercept=intercept,
-        clock=Clock.start(coef.dtype, tuple(models)),
+        clock=Clock._start(coef.dtype, tuple(models)),
         num_rows=jnp.zeros((), jnp.int32),
         status=jnp.full(models, int(Status.RUNNING), jnp.int32),
         first_bad_row=jnp.full(models, -1, jnp.int32),
@@ -42,10 +42,10 @@ def packed(slots: Slots, axis: int) -> Array:
 
 
 def unpacked(rule: Rule, array: Array, axis: int) -> Slots:
-    return jax.tree.unflatten(jax.tree.structure(rule.layout), jnp.unstack(array, axis=axis))
+    return jax.tree.unflatten(jax.tree.structure(rule._layout), jnp.unstack(array, axis=axis))
 
 
 def read_intercept(rule: Rule, intercept: Array | None, clock: Clock) -> Array:
     if intercept is None:
-        return jnp.zeros_like(clock.elapsed.high)
-    return rule.unpenalised().read(unpacked(rule, intercept, 0), clock)
+        return jnp.zeros_like(clock.time)
+    return rule._unpenalised().read(unpacked(rule, intercept, 0), clock)

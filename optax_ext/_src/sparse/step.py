@@ -120,10 +120,10 @@ def step(
 
     new, taint = entries.loop(write, (new, jnp.zeros((plan.tile, *models), table.dtype)))
     next_clock = rule.tick(clock)
-    sound = usable.any(axis=0) & jnp.isfinite(next_clock.elapsed.high)
+    sound = usable.any(axis=0) & jnp.isfinite(next_clock.time)
     sound &= plan.total(taint.sum(axis=0)) == 0
     if intercept is not None:
-        slots = rule.unpenalised().write(unpacked(rule, intercept, 0), bias, slopes.sum(0), clock)
+        slots = rule._unpenalised().write(unpacked(rule, intercept, 0), bias, slopes.sum(0), clock)
         sound &= _taint(slots) == 0
         intercept = jnp.where(sound, packed(slots, 0), intercept)
     clock = jax.tree.map(lambda new, old: jnp.where(sound, new, old), next_clock, clock)
