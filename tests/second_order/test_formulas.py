@@ -227,3 +227,48 @@ def test_taylor_of_a_polynomial_is_itself():
     assert_close(
         jax.hessian(ox.taylor(rosenbrock, centre))(x), jax.hessian(rosenbrock)(centre), 1e-12
     )
+
+
+def badly_scaled_quadratic(products):
+    """Well conditioned, but for units that span eight powers of ten. It counts Hessian products."""
+    random = np.random.default_rng(0)
+    rows, units = random.normal(size=(200, 40)), 10 ** random.uniform(-4, 4, 40)
+    hessian = rows.T @ rows * units * units[:, None]
+
+    @jax.custom_jvp
+    def slope(x):
+        return hessian @ x
+
+    @slope.defjvp
+    def _(x, v):
+        jax.debug.callback(lambda _: products.append(1), v[0])
+        return slope(x[0]), hessian @ v[0]
+
+    @jax.custom_jvp
+    def fun(x):
+        return x @ hessian @ x / 2
+
+    fun.defjvp(lambda x, v: (fun(x[0]), slope(x[0]) @ v[0]))
+    return fun, random.normal(size=40) / units
+
+
+def test_newton_cg_sees_through_the_units_of_its_parameters():
+    products = []
+    fun, start = badly_scaled_quadratic(products)
+    found = ox.minimize(fun, start, ox.newton_cg(), max_steps=12)
+    jax.effects_barrier()
+    assert found.value < 1e-10 * fun(start)
+    assert len(products) < 12 * len(start)
+
+
+@pytest.mark.parametrize("budget", [1, 12, 24])
+def test_newton_cg_counts_its_scaling_against_its_budget(budget):
+    products = []
+    fun, x = badly_scaled_quadratic(products)
+    direction = ox.scale_by_newton_cg(max_cg_steps=budget)
+    step = jax.jit(lambda x: direction.update(jax.grad(fun)(x), direction.init(x), x, value_fn=fun))
+    for _ in range(8):
+        products.clear()
+        x = x - step(x)[0]
+        jax.effects_barrier()
+        assert 0 < len(products) <= budget

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,12 @@ from optax_ext._src.second_order.conjugate import Conjugate
 from optax_ext._src.second_order.newton import newton_direction
 from optax_ext._src.second_order.searched import searched
 
+_Product = Callable[[PyTree], PyTree]
+# Curvatures this far apart mostly come from the parameters' units, which scaling removes. On a
+# problem that is well scaled, it would only cost products and blur the clusters of eigenvalues.
+_WIDE = 1e4
+_SWEEPS = _PROBES = 3
+
 
 class _Inner(NamedTuple):
     x: PyTree
@@ -22,6 +28,7 @@ class _Inner(NamedTuple):
     gain: Array  # Twice the fall of the quadratic model.
     stiffest: Array  # The largest curvature met, for each unit of length squared.
     indefinite: Array
+    wide: Array  # Whether it stopped in order to be scaled.
     turns: Array
     going: Array
 
@@ -30,11 +37,49 @@ def _solve(
     max_cg_steps: Scalar, fun: Callable[[PyTree], Array], params: PyTree, grad: PyTree
 ) -> tuple[PyTree, Array]:
     _, hessian_times = jax.linearize(jax.grad(fun), params)
-    eps, size = float(trees.precision(params).eps), trees.max_norm(grad)
+
+    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        spent, again = carry[2], carry[2] > 0
+        scales = _balancing(hessian_times, params, jnp.where(again, _SWEEPS, 0))
+        scaled = functools.partial(jax.tree.map, jnp.multiply, scales)
+        most = max_cg_steps - jnp.where(again, spent + _SWEEPS * _PROBES, 0)
+        step, end = _truncated(
+            lambda v: scaled(hessian_times(scaled(v))), scaled(grad), most, ~again
+        )
+        return scaled(step), end.indefinite, end.turns, end.wide
+
+    start = trees.zeros_like(grad), jnp.array(False), jnp.int32(0), jnp.array(True)
+    return lax.while_loop(lambda carry: carry[3], attempt, start)[:2]
+
+
+def _balancing(hessian_times: _Product, like: PyTree, sweeps: Array) -> PyTree:
+    """Scales S that give the rows of S H S about one size, as measured on arbitrary vectors."""
+
+    def sweep(number: Array, scales: PyTree) -> PyTree:
+        scaled = functools.partial(jax.tree.map, jnp.multiply, scales)
+
+        def probed(probe: Array, sizes: PyTree) -> PyTree:
+            image = scaled(hessian_times(scaled(trees.irregular(like, _PROBES * number + probe))))
+            return jax.tree.map(lambda size, own: jnp.maximum(size, jnp.abs(own)), sizes, image)
+
+        def balanced(scale: Array, size: Array) -> Array:
+            return scale * lax.rsqrt(jnp.where((size > 0) & (size < jnp.inf), size, 1))
+
+        sizes = lax.fori_loop(jnp.int32(0), jnp.int32(_PROBES), probed, trees.zeros_like(like))
+        return jax.tree.map(balanced, scales, sizes)
+
+    ones = jax.tree.map(jnp.ones_like, like)
+    return lax.fori_loop(jnp.int32(0), sweeps.astype(jnp.int32), sweep, ones)
+
+
+def _truncated(
+    hessian_times: _Product, grad: PyTree, budget: Array, may_scale: Array
+) -> tuple[PyTree, _Inner]:
+    eps, size = float(trees.precision(grad).eps), trees.max_norm(grad)
     # From an arbitrary vector, CG meets negative curvature before it can converge.
     at_rest = size == 0
-    b = trees.select(at_rest, trees.irregular(params), trees.normalised(grad))
-    initial, most = trees.dot(b, b), jnp.minimum(max_cg_steps, min(10 + 4 * trees.size(b), 2**30))
+    b = trees.select(at_rest, trees.irregular(grad), trees.normalised(grad))
+    initial, most = trees.dot(b, b), jnp.minimum(budget, min(10 + 4 * trees.size(b), 2**30))
 
     def turn(now: _Inner) -> _Inner:
         conjugate, length, curvature = now.conjugate.step(hessian_times)
@@ -48,16 +93,19 @@ def _solve(
         # (Nash and Sofer, 1990).
         enough = (left < 1e-2) & (turns.astype(left.dtype) * gained < 0.1 * (now.gain + gained))
         solved = (left < eps**1.5) | (enough & ~at_rest)
-        going = (curvature > 0) & ~solved & (turns < most)
+        # Not at rest, where scaling would make the rounding in a flat direction a curvature.
+        wide = may_scale & ~at_rest & (_WIDE * jnp.abs(quotient) < stiffest)
+        wide &= 2 * turns + _SWEEPS * _PROBES <= budget
+        going = (curvature > 0) & ~solved & ~wide & (turns < most)
         indefinite = quotient < -(eps**0.5) * stiffest
-        return _Inner(x, conjugate, now.gain + gained, stiffest, indefinite, turns, going)
+        return _Inner(x, conjugate, now.gain + gained, stiffest, indefinite, wide, turns, going)
 
     zero, no = jnp.zeros_like(size), jnp.array(False)
-    start = _Inner(trees.zeros_like(b), Conjugate.start(b), zero, zero, no, jnp.int32(0), ~no)
+    start = _Inner(trees.zeros_like(b), Conjugate.start(b), zero, zero, no, no, jnp.int32(0), ~no)
     end = lax.while_loop(lambda now: now.going, turn, start)
     escape = trees.scaled(end.indefinite, trees.normalised(end.conjugate.direction))
     step = trees.select(end.stiffest == 0, b, trees.scaled(size, end.x))  # No curvature at all.
-    return trees.select(at_rest, escape, step), end.indefinite
+    return trees.select(at_rest, escape, step), end
 
 
 def scale_by_newton_cg(*, max_cg_steps: int = 500) -> optax.GradientTransformationExtraArgs:
@@ -72,8 +120,9 @@ def newton_cg(
     """Newton's method for large problems, which never forms the Hessian.
 
     Conjugate gradient solves `H d = −g` from Hessian-vector products, until that stops paying or it
-    meets negative curvature, which it follows. Before `minimize` reports success, it searches for
-    negative curvature once more, from an arbitrary vector.
+    meets negative curvature, which it follows. If the curvatures differ widely, it starts again in
+    units that balance the rows of H. Before `minimize` reports success, it searches for negative
+    curvature once more, from an arbitrary vector.
 
     Args:
         max_cg_steps: The most products in one step, and in that last search.
