@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import scipy.optimize
+import tables
 from synthetic import DATA
 from timing import print_setup
 
@@ -51,6 +52,7 @@ def nonlinear(needed):
             slack = 10.0 ** (1 - needed) * max(1, here)
             counts["false successes"] += bool(fit.success) and polished < here - slack
     print(f"With {needed} digits, of 54:", ", ".join(f"{n} {count}" for n, count in counts.items()))
+    return [counts["ours"], counts["SciPy"]]
 
 
 def linear(needed):
@@ -64,7 +66,8 @@ def linear(needed):
         errors = nist.digits(fit.aux.standard_errors, problem.standard_errors)
         print(f"{path.stem:10}{ours:7.1f}{errors:7.1f}{theirs:7.1f}{fit.aux.rank:4}/{len(peer)}")
         counts += [ours >= needed, theirs >= needed]
-    print(f"With {needed} digits, of 11: ours {counts[0]}, NumPy {counts[1]}")
+    print(f"With {needed} digits, of 11: ours {counts[0]}, NumPy {counts[1]}\n")
+    return counts.tolist()
 
 
 def main():
@@ -73,8 +76,13 @@ def main():
     single = parser.parse_args().float32
     jax.config.update("jax_enable_x64", not single)
     print_setup("scipy", "numpy")
-    nonlinear(3 if single else 6)
-    linear(3 if single else 6)
+    needed, kind = (3, ", in float32") if single else (6, "")
+    rows = {
+        f"27 nonlinear, from both starts{kind}": nonlinear(needed),
+        f"11 linear{kind}": linear(needed),
+    }
+    rows = {name: [ours, None if single else peer] for name, (ours, peer) in rows.items()}
+    tables.show("fits", ["Set", "Ours", "SciPy's `least_squares`, or NumPy's `lstsq`"], rows)
 
 
 if __name__ == "__main__":

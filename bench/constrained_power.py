@@ -16,6 +16,7 @@ import cutest
 import hock_schittkowski
 import jax
 import numpy as np
+import tables
 from hock_schittkowski import BEST
 from solving_power import workers
 from timing import print_setup
@@ -72,17 +73,15 @@ def judge(float32, name, outcomes):
     return {method: [verdict(outcome) for outcome in own] for method, own in outcomes.items()}
 
 
-def report(method, results):
-    solved, claimed, infeasible, false, steps = np.moveaxis(np.array(results, int), 2, 0)
+def report(label, results):
+    solved, _, infeasible, false, steps = np.moveaxis(np.array(results, int), 2, 0)
     cells = [solved[:, 0].sum(), f"{solved[:, 1:].sum(0).mean():.1f}", np.median(steps[:, 0])]
-    cells += [claimed[:, 0].sum()]
-    cells += [f"{kind[:, 0].sum()} + {kind[:, 1:].sum()}" for kind in (infeasible, false)]
-    print(f"{method:22}" + "".join(f"{cell:>12}" for cell in cells))
+    header = ["Solved", "Moved, mean", "Median steps", "Infeasible successes", "False successes"]
+    row = {label: [*cells, infeasible.sum(), false.sum()]}
+    tables.show("hock-schittkowski", ["Method", *header], row)
     names = np.array(list(BEST))
-    return {
-        "Missed by": names[solved[:, 0] == 0],
-        "Wrong claims of": names[(infeasible + false).any(1)],
-    }
+    print("Missed:", *names[solved[:, 0] == 0])
+    print("Wrong claims:", *names[(infeasible + false).any(1)], "\n")
 
 
 def main():
@@ -97,14 +96,9 @@ def main():
         found = pool.map(functools.partial(solve, methods, arguments.moved), BEST, 1)
     with workers(True) as pool:
         judged = pool.starmap(functools.partial(judge, arguments.float32), found, 1)
-    print(f"Of {len(BEST)} problems. Infeasible and false successes: standard + moved starts.")
-    columns = ["solved", "when moved", "steps", "claimed", "infeasible", "false"]
-    print(f"{'':22}" + "".join(f"{column:>12}" for column in columns))
-    lists = {method: report(method, [own[method] for own in judged]) for method in methods}
-    for method, own in lists.items():
-        for title, names in own.items():
-            if len(names):
-                print(f"{title} {method}:", *names)
+    for method in methods:
+        label = f"`{method}`" if method in OURS else method
+        report(label + ", float32" * arguments.float32, [own[method] for own in judged])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import ftrl_peers as peers
 import jax
 import numpy as np
 import synthetic
+import tables
 from timing import print_setup, race
 
 import optax_ext as ox
@@ -77,11 +78,11 @@ def main():
     print_setup()
     speeds, losses = np.array([started(layout) for layout in LAYOUTS]).T
     np.testing.assert_allclose(losses, np.broadcast_to(losses[:, :1], losses.shape), atol=1e-5)
-    print(
-        f"Million rows a second\n{'batch':>6}{'models':>7}" + "".join(f"{n:>13}" for n in LAYOUTS)
-    )
-    for (batch_size, models), own in zip(CASES, speeds, strict=True):
-        print(f"{batch_size:6}{models:7}" + "".join(f"{speed / 1e6:13.3f}" for speed in own))
+    names = [
+        f"batches of {size:,}" + f", for {models} models" * (models > 1) for size, models in CASES
+    ]
+    rows = dict(zip(["single rows", *names[1:]], speeds / 1e6, strict=True))
+    tables.show("devices", ["Million rows a second", *LAYOUTS], rows)
     print("Microseconds for a step of one row:", ", ".join(f"{1e6 / own:.1f}" for own in speeds[0]))
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import synthetic
+import tables
 from timing import print_setup
 
 OURS = [str(Path(sys.executable).with_name("optax-ext")), "train", "--json", "--save", "model"]
@@ -97,10 +98,12 @@ def main():
     print_setup("polars", "vowpalwabbit")
     first_run = ["env", "JAX_ENABLE_COMPILATION_CACHE=false", *ours("large")["TSV"][0]]
     contenders = {"Vowpal Wabbit itself": (VW,), "TSV, compiling": (first_run,), **ours("large")}
+    contenders["start-up"] = ours("tiny")["TSV"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write(folder, "large", arguments.rows)
         write(folder, "small", arguments.rows // 10)
+        write(folder, "tiny", 10)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
         for contender in ours("small").values():
             run(folder, *contender)
@@ -110,20 +113,21 @@ def main():
                 results[name].append(run(folder, *contender))
         small = {name: run(folder, *contender)[1] for name, contender in ours("small").items()}
 
+    start_up = min(results.pop("start-up"))[0]
     peer_seconds, _, peer_losses = np.array(results["Vowpal Wabbit itself"]).T
-    print(f"{arguments.rows:,} synthetic rows. Growth is of peak memory, from a tenth of the rows.")
-    columns = ("best s", "median s", "speed", "by medians", "loss", "peak MB", "growth")
-    print(f"{'':22}", *(f"{column:>10}" for column in columns))
+    speeds, rows = {}, {}
     for name, runs in results.items():
         seconds, peaks, losses = np.array(runs).T
         if "16" not in name:
             np.testing.assert_allclose(losses, peer_losses, atol=5e-4, err_msg=name)
-        times = [f"{of(seconds):10.1f}" for of in (np.min, np.median)]
-        speeds = [f"{of(peer_seconds) / of(seconds):10.2f}" for of in (np.min, np.median)]
-        growth = f"{peaks.max() / small[name]:10.2f}" if name in small else ""
-        print(f"{name:22}", *times, *speeds, f"{losses[0]:10.5f} {peaks.max():10.0f}", growth)
-    cost = min(results["TSV, 16 settings"])[0] / min(results["TSV"])[0]
-    print(f"16 settings cost {cost:.2f} times one")
+            speeds[name] = np.median(peer_seconds) / np.median(seconds)
+        growth = peaks.max() / small[name] if name in small else None
+        rows[name] = [seconds.min(), np.median(seconds), round(peaks.max()), growth]
+    rows["TSV, ten rows"] = [start_up, None, None, None]
+    print(f"{arguments.rows:,} synthetic rows, with a loss of {peer_losses[0]:.5f}.\n")
+    tables.show("files", ["Run", "Best, s", "Median, s", "Peak, MB", "Growth"], rows)
+    for name in ("TSV", "TSV, gzip", "Vowpal Wabbit's text"):
+        tables.speed_up(f"file to model, {name}", "Vowpal Wabbit", speeds[name])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import tables
 from timing import print_setup, race
 
 import optax_ext as ox
@@ -54,20 +55,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=30)
     rounds, random = parser.parse_args().rounds, np.random.default_rng(0)
     print_setup("optax")
-    print("Microseconds a step in float32: ours / Optax's = ratio")
-    print(f"{'':10}" + "".join(f"{model:>28}" for model in MODELS))
+    rows = {}
     for name, peer in PEERS.items():
-        cells = []
+        cells = rows[f"`{name}`"] = []
         for shapes in MODELS.values():
             grads = [jnp.asarray(random.normal(size=shape), jnp.float32) for shape in shapes]
             pair = {"ours": getattr(ox, name)(0.01), "Optax": peer(0.01)}
             results = race({key: contender(value, grads) for key, value in pair.items()}, rounds)
             (_, ours, found), (_, theirs, expected) = results.values()
             np.testing.assert_allclose(found[0], expected[0], atol=1e-4)
-            cells.append(
-                f"{ours / STEPS * 1e6:.0f} / {theirs / STEPS * 1e6:.0f} = {ours / theirs:.2f}"
-            )
-        print(f"{name:10}" + "".join(f"{cell:>28}" for cell in cells), flush=True)
+            cells.append(theirs / ours)
+    tables.show("first-order", ["Speed-up", *MODELS], rows)
+    tables.speed_up("a first-order step, median", "Optax", np.median(list(rows.values())))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 import scipy.sparse
+import tables
 from timing import print_setup, race
 
 import optax_ext as ox
@@ -78,6 +79,7 @@ def main():
     print_setup("scipy")
     optimizer, going = ox.augmented_lagrangian(eq=eq, ineq=ineq), {"SLSQP", "trust-constr"}
     solve = jax.jit(lambda data: ox.minimize(fun, jnp.zeros_like(data), optimizer, args=(data,)))
+    rows = {}
     for size in (1_000, 10_000, 100_000):
         data = np.random.default_rng(0).normal(size=size)
         compiled = solve.lower(data).compile()
@@ -89,13 +91,17 @@ def main():
         note = f"{ox.Status(int(found.status)).name}, KKT {report.satisfied}"
         note += f", {total / 1e6:.1f} MB, {total / size / 8:.0f} numbers a variable"
         show("ox.augmented_lagrangian", found.params, data, seconds, note)
+        rows[f"{size:,}"], times = [seconds, total / 1e6], {}
         for method in sorted(going):
             start = time.perf_counter()
             x = peer(method, data)
-            seconds = time.perf_counter() - start
+            seconds = times[method] = time.perf_counter() - start
             show(method, x, data, seconds)
             if seconds > (1 if method == "SLSQP" else 6):  # SLSQP's work grows with the cube.
                 going.remove(method)
+        rows[f"{size:,}"] += [times.get("trust-constr"), times.get("SLSQP")]
+    header = ["`augmented_lagrangian`, s", "Its memory, MB", "trust-constr, s", "SLSQP, s"]
+    tables.show("large-constrained", ["Variables", *header], rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import argparse
 import jax
 import numpy as np
 import synthetic
+import tables
 from timing import print_setup
 
 import optax_ext as ox
@@ -46,11 +47,12 @@ def main():
     common = clicks.slots[np.bincount(clicks.categories.ravel()) >= len(clicks.categories) / 100]
     print(f"Largest difference from float64 after {arguments.rows:,} synthetic rows.")
     print(f"Common weights are the {len(common)} whose feature is in 1% of the rows or more.")
-    print(f"{'':20}{'intercept':>10}{'common':>10}{'all':>10}")
+    rows = {}
     for name in arguments.methods:
         single, double = (learners[key].params(states[key]) for key in learners if key[0] == name)
         coef, intercept = (np.abs(np.subtract(*pair)) for pair in zip(single, double, strict=True))
-        print(f"{name:20}{intercept:10.1e}{coef[common].max():10.1e}{coef.max():10.1e}")
+        rows[f"`{name}`"] = [f"{own:.1e}" for own in (intercept, coef[common].max(), coef.max())]
+    tables.show("precision", ["Method", "Intercept", "Common weights", "All weights"], rows)
 
 
 if __name__ == "__main__":

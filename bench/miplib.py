@@ -13,6 +13,7 @@ import highspy
 import jax
 import numpy as np
 import scipy.sparse
+import tables
 from timing import print_setup
 
 import optax_ext as ox
@@ -83,8 +84,6 @@ def main():
     print_setup("highspy")
     with (FOLDER / "optima.csv").open() as file:
         optima = {row["name"]: float(row["optimum"]) for row in csv.DictReader(file)}
-    print("| Problem | Status | Value | Bound | Optimum | Violation | Nodes | s", end=" ")
-    print("| Compile s | HiGHS s |")
     for name in options.names or optima:
         highs, optimum = highs_on(name), optima[name]
         problem = arguments(highs.getLp())
@@ -97,12 +96,18 @@ def main():
         assert abs(highs.getInfo().objective_function_value - optimum) <= close
         assert bound <= optimum + close
         assert optimum - close <= value <= (optimum + close if found.success else np.inf)
-        print(
-            f"| {name} | {ox.Status(int(found.status)).name} | {value:.9g} | {bound:.9g} "
-            f"| {optimum:.9g} | {violation(problem, np.asarray(found.params, float)):.0e} "
-            f"| {int(found.aux.num_nodes):,} | {spent:.2f} | {compiling:.1f} | {peer:.2f} |",
-            flush=True,
-        )
+        status = ox.Status(int(found.status)).name
+        excess = violation(problem, np.asarray(found.params, float))
+        print(f"{name}: {status}, {value:.9g} ≥ {bound:.9g}, violation {excess:.0e}\n")
+        cells = [
+            int(found.aux.num_nodes),
+            spent if found.success else "unproved",
+            compiling,
+            peer,
+        ]
+        if not options.float32:
+            header = ["Problem", "Nodes", "Ours, s", "Compile, s", "HiGHS, s"]
+            tables.show("miplib", header, {name: cells})
 
 
 if __name__ == "__main__":

@@ -2,15 +2,18 @@
 
 python bench/portfolios.py
 
-Ours run under one `vmap`. SLSQP runs in a loop, with derivatives compiled by JAX or written in
+Ours run under `ox.sweep`. SLSQP runs in a loop, with derivatives compiled by JAX or written in
 NumPy. The error is the largest shortfall from the best return that any found within the limit.
 """
+
+import functools
 
 import constrained_peers as peers
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
+import tables
 from hock_schittkowski import Problem
 from timing import print_setup, race
 
@@ -39,14 +42,14 @@ PROBLEM = Problem(
 )
 
 
-def batched(method):
+def batched(method, under_vmap=False):
     optimizer = method(eq=PROBLEM.eq, ineq=PROBLEM.ineq, lower=0.0)
 
     def one(market):
         found = ox.minimize(PROBLEM.fun, PROBLEM.start, optimizer, args=market)
         return found.params, found.success, found.num_steps
 
-    return jax.jit(jax.vmap(one))
+    return jax.jit(jax.vmap(one)) if under_vmap else functools.partial(ox.sweep, one)
 
 
 def looped(run):
@@ -85,8 +88,9 @@ def main():
     contenders = {
         "SLSQP, compiled derivatives": looped(peers.slsqp(PROBLEM, FTOL)),
         "SLSQP, NumPy derivatives": looped(slsqp_in_numpy),
-        "ox.interior_point": batched(ox.interior_point),
-        "ox.augmented_lagrangian": batched(ox.augmented_lagrangian),
+        "`interior_point`": batched(ox.interior_point),
+        "`interior_point`, under `vmap`": batched(ox.interior_point, under_vmap=True),
+        "`augmented_lagrangian`": batched(ox.augmented_lagrangian),
     }
     results = race({name: (lambda: data, run) for name, run in contenders.items()}, rounds=3)
     gains, violations = {}, {}
@@ -95,14 +99,15 @@ def main():
         violations[name] = np.max([risks, np.abs(w.sum(1) - 1), -w.min(1)], axis=0)
         gains[name] = np.sum(returns * w, axis=1)
     best = np.max([np.where(violations[name] < 1e-9, gains[name], -1) for name in gains], axis=0)
-    columns = ["first call", "seconds", "speed-up", "successes", "most steps", "error", "violation"]
-    print(f"{'':28}" + "".join(f"{column:>12}" for column in columns))
-    for name, (first, seconds, (_, success, steps)) in results.items():
-        speed_up = results["SLSQP, compiled derivatives"][1] / seconds
-        print(
-            f"{name:28}{first:12.2f}{seconds:12.3f}{speed_up:12.1f}{success.sum():12}"
-            f"{steps.max():12}{np.max(best - gains[name]):12.0e}{violations[name].max():12.0e}"
-        )
+    rows = {}
+    for name, (first, seconds, (_, success, _)) in results.items():
+        errors = np.max(best - gains[name]), violations[name].max()
+        rows[name] = [seconds, first, int(success.sum()), *(f"{own:.0e}" for own in errors)]
+    header = ["Solver", "s", "First call, s", "Successes", "Error", "Violation"]
+    tables.show("portfolios", header, rows)
+    for kind in ("compiled", "NumPy"):
+        ratio = rows[f"SLSQP, {kind} derivatives"][0] / rows["`interior_point`"][0]
+        tables.speed_up(f"1,024 portfolios, {kind} derivatives", "SLSQP", ratio)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import numba
 import numpy as np
+import tables
 from scipy.optimize import Bounds, LinearConstraint, milp
 from timing import print_setup, race
 
@@ -26,11 +27,11 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))[name]
 
 
-def report(title, times, peer):
-    print(title)
-    for name, (first, best, _) in times.items():
-        ratio = times[peer][1] / best
-        print(f"  {name:28} {best:8.4f} s  {ratio:6.1f} × {peer}   first call {first:.1f} s")
+def report(work, times, peer):
+    first, ours, _ = times["optax-ext"]
+    header = ["Work", "Ours, s", "First call, s", "Peer", "Peer, s"]
+    tables.show("search", header, {work: [ours, first, peer, times[peer][1]]})
+    tables.speed_up(work, peer, times[peer][1] / ours)
 
 
 def highs(c, a, b, upper, integer):
@@ -43,7 +44,10 @@ def milps():
     rng = np.random.default_rng(0)
     a = rng.uniform(1, 10, (1024, 5, 10))
     problems = -rng.uniform(1, 10, (1024, 10)), a, a.sum(2) * rng.uniform(0.5, 1.5, (1024, 5))
-    for kind, integer in {"all integers": np.ones(10, bool), "half": np.arange(10) < 5}.items():
+    for kind, integer in {
+        "all integers": np.ones(10, bool),
+        "half integers": np.arange(10) < 5,
+    }.items():
 
         def ours(c, a, b, integer=integer):
             found = ox.models.milp(c, A_ub=a, b_ub=b, upper=5, integrality=integer)
@@ -52,7 +56,7 @@ def milps():
         batched = jax.jit(jax.vmap(ours))
         contenders = {
             "optax-ext": (lambda: problems, lambda given, run=batched: run(*given)),
-            "scipy.optimize.milp": (
+            "HiGHS": (
                 lambda: problems,
                 lambda given, mask=integer: [
                     highs(*own, 5, mask) for own in zip(*given, strict=True)
@@ -62,8 +66,8 @@ def milps():
         times = race(contenders, rounds=2)
         _, values, success = times["optax-ext"][2]
         assert success.all()
-        np.testing.assert_allclose(values, times["scipy.optimize.milp"][2], rtol=1e-6)
-        report(f"1,024 MILPs of 10 variables and 5 rows, {kind}", times, "scipy.optimize.milp")
+        np.testing.assert_allclose(values, times["HiGHS"][2], rtol=1e-6)
+        report(f"1,024 MILPs, {kind}", times, "HiGHS")
 
 
 def count_by_recursion(full, above=0, left=0, right=0):
@@ -98,7 +102,8 @@ def queens(n=12):
     }
     times = race({name: (lambda: None, run) for name, run in contenders.items()}, rounds=10)
     assert {int(count) for *_, count in times.values()} == {14_200}
-    report(f"All solutions of {n} queens", times, "Python")
+    report(f"{n} queens, interpreted peer", times, "Python")
+    report(f"{n} queens, compiled peer", times, "Numba")
 
 
 def sudoku():

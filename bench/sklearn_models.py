@@ -17,21 +17,29 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import tables
 from sklearn import datasets, linear_model, mixture, svm
 from timing import print_setup, race
 
 import optax_ext as ox
 
+OVERVIEW = {
+    "mixture, 100,000 × 16, full, 20 steps": "mixture EM, full",
+    "mixture, 100,000 × 16, diag, 20 steps": "mixture EM, diagonal",
+    "linear SVM, 50,000 × 100, C=1, tol=0.1": "linear SVM",
+    "RBF SVM, 2,000 × 20, 16 values of C, tol=0.001": "RBF SVM, 16 values of C",
+    "lasso path of 100, 300 × 5,000, tol=0.0001": "lasso path, wide",
+    "lasso path of 100, 10,000 × 500, tol=0.0001": "lasso path, tall",
+}
+
 
 def compare(title, ours, peer, errors, rounds=3):
     results = race({"ours": (tuple, lambda _: ours()), "peer": (tuple, lambda _: peer())}, rounds)
     (_, seconds, found), (_, theirs, other) = results.values()
-    cells = [f"{seconds:.3f}", f"{theirs:.3f}", f"{theirs / seconds:.1f}"]
-    row(title, cells + [f"{np.max(error):.0e}" for error in errors(found, other)])
-
-
-def row(title, cells):
-    print(f"{title:48}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
+    cells = [seconds, theirs, *(f"{np.max(error):.0e}" for error in errors(found, other))]
+    tables.show("models", ["Problem", "Ours, s", "Peer, s", "Our error", "Peer's"], {title: cells})
+    if title in OVERVIEW:
+        tables.speed_up(OVERVIEW[title], "scikit-learn", theirs / seconds)
 
 
 def compare_at_equal_error(title, ours, peer, error, peer_error, scale):
@@ -136,9 +144,9 @@ def a9a():
         ours = jax.block_until_ready(ox.models.svm(x, y, kernel=name)).params
         middle, peer = time.perf_counter(), svm.SVC(kernel=name).fit(x, y)
         seconds = middle - start, time.perf_counter() - middle
-        cells = [f"{own:.1f}" for own in (*seconds, seconds[1] / seconds[0])]
-        cells += [int(np.sum(model.predict(new) != labels)) for model in (ours, peer)]
-        row(f"{name} SVM on a9a, compilation included", cells)
+        wrong = [int(np.sum(model.predict(new) != labels)) for model in (ours, peer)]
+        header = ["Kernel", "Ours, s", "LIBSVM, s", f"Our test errors, of {len(new):,}", "LIBSVM's"]
+        tables.show("a9a", header, {name: [*seconds, *wrong]})
 
 
 def lasso():
@@ -179,7 +187,6 @@ def main():
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")  # The peers warn of a fixed number of steps.
     print_setup("scikit-learn")
-    row("", ["ours, s", "peer, s", "speed-up", "our error", "peer's"])
     for name in chosen:
         parts[name]()
 

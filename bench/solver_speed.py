@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import optimistix
+import tables
 from jax import lax
 from timing import print_setup, race
 
@@ -73,16 +74,16 @@ def small(rounds):
             first, best, _ = race({name: contender}, 1)[name]
             compiling[name] = min(compiling.get(name, np.inf), first - best)
     results = race(contenders(), rounds)
-    print("1,024 Rosenbrock problems of 10 variables, float64")
-    print(f"{'':28}{'ms':>8}{'compile, s':>12}{'median gradient':>17}{'gradient < 1e-5':>17}")
+    rows = {}
     for name, (_, best, found) in results.items():
         slopes = np.abs(jax.vmap(jax.grad(rosenbrock))(found)).max(axis=1)
         assert np.median(slopes) < 1e-5, name
-        accuracy = f"{np.median(slopes):17.0e}{np.sum(slopes < 1e-5):17}"
-        print(f"{name:28}{best * 1e3:8.1f}{compiling[name]:12.2f}{accuracy}")
-    peer = min(best for name, (_, best, _) in results.items() if name.startswith(("Opti", "optax")))
-    for name in ("bfgs, sweep", "lbfgs, sweep", "bfgs, lax.map"):
-        print(f"{name} is {peer / results[name][1]:.2f} times as fast as the fastest peer")
+        rows[name] = [best * 1e3, compiling[name], f"{np.median(slopes):.0e}"]
+    tables.show("small-solves", ["Solver", "ms", "Compile, s", "Median gradient"], rows)
+    peer = min(row[0] for name, row in rows.items() if name.startswith(("Opti", "optax")))
+    for name in ("bfgs", "lbfgs"):
+        ratio = peer / rows[f"{name}, sweep"][0]
+        tables.speed_up(f"1,024 small solves, `{name}`", "Optimistix or Optax", ratio)
 
 
 def large(rounds, size=1_000_000, steps=10):
@@ -122,22 +123,18 @@ def large(rounds, size=1_000_000, steps=10):
     contenders = {"lbfgs": contender(ox.lbfgs()), "optax.lbfgs": contender(optax.lbfgs())}
     results = race(contenders | {"floor": (lambda: rings, two_passes)}, rounds)
     floor = results.pop("floor")[1]
-    print(f"\nOne L-BFGS step, n = {size:,}, m = 10, float32")
-    print(f"{'':28}{'ms':>8}{'value reached':>15}{'state, MB':>11}")
-    values = []
-    for name, (_, best, (x, state)) in results.items():
-        values.append(float(jnp.sum(curvatures * x * x) / 2))
-        held = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e6
-        print(f"{name:28}{best / steps * 1e3:8.1f}{values[-1]:15.4g}{held:11.0f}")
-    print(f"{'two passes over the history':28}{floor * 1e3:8.1f}")
+    values = [float(jnp.sum(curvatures * x * x) / 2) for _, _, (x, _) in results.values()]
     np.testing.assert_allclose(*values, rtol=0.2)
-    print(f"lbfgs is {results['optax.lbfgs'][1] / results['lbfgs'][1]:.2f} times as fast")
+    own, peer = (best / steps for _, best, _ in results.values())
+    times = {"`lbfgs`": own, "`optax.lbfgs`": peer, "two passes over the history alone": floor}
+    tables.show("large-step", ["One step", "ms"], {name: [s * 1e3] for name, s in times.items()})
+    tables.speed_up("an L-BFGS step, n = 10⁶", "Optax", peer / own, peer / floor)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["small", "large"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     print_setup("optax", "optimistix")
     if "large" in arguments.parts:

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 import optax
 import scipy.optimize
+import tables
 from timing import print_setup
 
 import optax_ext as ox
@@ -31,6 +32,10 @@ OURS = {
     "hager-zhang": functools.partial(ox.nonlinear_cg, method="hager-zhang"),
 }
 PEERS = ["trust-exact", "BFGS", "L-BFGS-B", "CG", "optax.lbfgs"]
+COLUMNS = {
+    "cutest": ["Solved", "Moved, mean", "False", "False, moved"],
+    "cutest-float32": ["Solved", "Successes claimed", "False"],
+}
 
 
 class Outcome(NamedTuple):
@@ -138,16 +143,29 @@ def configure(*setting):
     jax.config.update(*setting)
 
 
-def report(method, results):
+def label(method):
+    if method in OURS:
+        return f"`{method}`" if hasattr(ox, method) else f"`nonlinear_cg`, {method}"
+    return "Optax L-BFGS" if method == "optax.lbfgs" else f"SciPy {method}"
+
+
+def report(table, method, results):
     solved = np.array([[run[0] for run in own] for own in results])
     verdicts = np.array([[run[1] for run in own] for own in results])
-    evaluations = np.median([own[0][2] for own in results])
-    cells = [solved[:, 0].sum(), f"{solved[:, 1:].sum(0).mean():.1f}", f"{evaluations or '':}"]
-    cells.append((verdicts[:, 0] != "failure").sum())
-    for kind in ("false", "saddle"):
-        cells.append(f"{(verdicts[:, 0] == kind).sum()} + {(verdicts[:, 1:] == kind).sum()}")
-    print(f"{method:16}" + "".join(f"{cell:>12}" for cell in cells))
-    return [name for name, own in zip(cutest.BEST, verdicts, strict=True) if "false" in own]
+    cells = {
+        "Solved": solved[:, 0].sum(),
+        "Moved, mean": f"{solved[:, 1:].sum(0).mean():.1f}",
+        "Successes claimed": (verdicts[:, 0] != "failure").sum(),
+        "False": (verdicts[:, 0] == "false").sum(),
+        "False, moved": (verdicts[:, 1:] == "false").sum(),
+    }
+    header = COLUMNS[table]
+    tables.show(table, ["Method", *header], {label(method): [cells[name] for name in header]})
+    saddles = verdicts == "saddle"
+    print(f"Saddles: {saddles[:, 0].sum()}, and {saddles[:, 1:].sum()} from moved starts.")
+    names = np.array(list(cutest.BEST))
+    print("Missed:", *names[~solved[:, 0]])
+    print("False successes:", *names[(verdicts == "false").any(axis=1)], "\n")
 
 
 def main():
@@ -165,19 +183,13 @@ def main():
         judged = pool.starmap(
             functools.partial(judge, 1e-3 if arguments.float32 else 1e-5), found, 1
         )
-    print(f"Of {len(cutest.BEST)} problems. False successes and saddles: standard + moved starts.")
-    columns = ["solved", "when moved", "evaluations", "claimed", "false", "saddles"]
-    print(f"{'':16}" + "".join(f"{column:>12}" for column in columns))
-    false = {
-        method: report(method, [own[method] for own in judged]) for method in arguments.methods
-    }
+    table = "cutest-float32" if arguments.float32 else "cutest"
+    for method in arguments.methods:
+        report(table, method, [own[method] for own in judged])
     if {"bfgs", "BFGS"} <= set(arguments.methods):
         runs = np.array([[own[method][0][::2] for method in ("bfgs", "BFGS")] for own in judged])
         ours, theirs = np.median(runs[runs[:, :, 0].all(axis=1), :, 1], axis=0)
         print(f"Median evaluations where both solve it: bfgs {ours}, BFGS {theirs}")
-    for method, names in false.items():
-        if names:
-            print(f"False successes of {method}:", *names)
 
 
 if __name__ == "__main__":

@@ -93,3 +93,31 @@ def test_the_compiled_loop_has_no_table_sized_operation(name, options):
     # A fusion's own operations are in the text too, and either kind of write works in place.
     writes = operations - {"parameter", "get-tuple-element", "fusion", "bitcast"}
     assert writes in ({"scatter"}, {"dynamic-update-slice"})
+
+
+def test_rows_that_are_read_in_place_give_the_bits_of_rows_that_are_copied():
+    """Only long arrays of the learner's dtype are read in place, from wherever a span starts."""
+    random = np.random.default_rng(0)
+    indices = random.integers(-300, 1000, (60_000, 37))
+    values = random.normal(0, 0.3, indices.shape).astype(np.float32)
+    y = random.random(len(indices)) < 0.3
+    learner = ox.linear_learner(ox.ftrl(0.1, l1=0.5), 1000)
+    rows = ox.SparseRows.from_indices(indices, y, values=values)[3:]
+    state, margins = learner.learn(learner.init(), rows)
+    expected, parts = learner.init(), []
+    for start in range(0, len(rows), 5000):
+        expected, part = learner.learn(expected, rows[start : start + 5000])
+        parts.append(part)
+    assert_same((state, margins), (expected, np.concatenate(parts)))
+    parts = [learner.predict(state, rows[at : at + 5000]) for at in range(0, len(rows), 5000)]
+    assert_same(learner.predict(state, rows), np.concatenate(parts))
+
+
+@pytest.mark.parametrize(("index", "value"), [(9, 1.0), (0, -1e30)])
+def test_a_chunk_answers_only_for_its_own_rows(index, value):
+    rows = ox.SparseRows.from_indices([[1], [index]], [1, 0], values=[[1.0], [value]])
+    learner = ox.linear_learner(ox.sgd(1.0), 2)
+    assert learner.learn(learner.init(), rows[:1])[0].num_rows == 1
+    for own in (rows[1:], jax.device_put(rows[1:])):
+        with pytest.raises(ValueError, match="Row 0 has the"):
+            learner.learn(learner.init(), own)
