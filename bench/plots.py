@@ -49,7 +49,7 @@ def power():
         colours = [OURS if method.startswith("`") else PEER for method in rows]
         counts = [number(row[0]) for row in rows.values()]
         bars = axes.barh([method.replace("`", "") for method in rows], counts, color=colours)
-        axes.bar_label(bars, padding=-18, color="w")
+        axes.bar_label(bars, padding=-22, color="w")
         axes.set(xlim=(0, sets[name][1]), xlabel="{} problems solved, of {}".format(*sets[name]))
         axes.set_ylim(len(rows) - 0.4, -0.6)
     return figure
