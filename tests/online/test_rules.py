@@ -23,7 +23,7 @@ class AdagradRda(ox.Rule):
     penalties = ("l1",)
 
     def init(self, weight):
-        return weight / self.learning_rate, jnp.zeros_like(weight)
+        return weight / self.learning_rate, jnp.ones_like(weight)
 
     def write(self, slots, weight, grad, clock):
         pull, squares = slots
@@ -32,7 +32,7 @@ class AdagradRda(ox.Rule):
     def read(self, slots, clock):
         pull, squares = slots
         limit = clock.steps * self.l1
-        return (pull - jnp.clip(pull, -limit, limit)) * self.learning_rate / (1 + jnp.sqrt(squares))
+        return (pull - jnp.clip(pull, -limit, limit)) * self.learning_rate / jnp.sqrt(squares)
 
 
 class Decay(ox.Rule):
@@ -51,7 +51,7 @@ class Decay(ox.Rule):
         return {"weight": stepped, "written": jnp.zeros_like(weight) + clock.time}
 
     def tick(self, clock):
-        return clock.advanced(clock.step_size(self.rate))
+        return clock.step_size(self.rate)
 
     def read(self, slots, clock):
         return slots["weight"] * jnp.exp(-self.l2 * (clock.time - slots["written"]))
@@ -72,7 +72,7 @@ def dual_averaged(l1):
     def next_weights(weights, grads, penalised):
         total, root = grads.sum(0), np.linalg.norm(grads, axis=0)
         beyond = np.maximum(abs(total) - len(grads) * l1 * penalised, 0)
-        return -np.sign(total) * beyond * 0.5 / (1 + root)
+        return -np.sign(total) * beyond * 0.5 / np.hypot(1, root)
 
     return next_weights
 
@@ -138,17 +138,75 @@ def variant(**members):
     return type("Mine", (AdagradRda,), members)(0.5)
 
 
+def descent(write, init=lambda w: w, read=lambda w: w):
+    members = {
+        "init": lambda _, weight: init(weight),
+        "write": lambda _, slots, weight, grad, clock: write(slots, grad, clock),
+        "read": lambda _, slots, clock: read(slots),
+    }
+    return type("Mine", (ox.Rule,), members)()
+
+
+class PenaltyInTick(Decay):
+    def tick(self, clock):
+        return self.rate * self.l2
+
+    def read(self, slots, clock):
+        return slots["weight"] * jnp.exp(slots["written"] - clock.time)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (descent(lambda w, g, c: w - 0.1 * (g + 1e-6 * w)), "zero gradient"),
+        (
+            descent(lambda w, g, c: w * jnp.where(c.steps % 1000 == 999, 0.9, 1) - g),
+            "zero gradient",
+        ),
+        (descent(lambda w, g, c: w - g, init=jnp.zeros_like), "does not start from"),
+        (descent(lambda w, g, c: w - g / (1 + jnp.linalg.norm(g))), "entry by entry"),
+        (descent(lambda w, g, c: w - g / jnp.abs(g)), "0 / 0"),
+        (PenaltyInTick(0.1, 0.01), "penalty in tick"),
+    ],
+)
+def test_the_learner_refuses_a_rule_that_would_differ_from_its_dense_run(rule, message):
+    def build():
+        return ox.linear_learner(ox.from_rule(rule), 40).init()
+
+    for run in (build, jax.jit(build)):
+        with pytest.raises(ValueError, match=f"{type(rule).__name__} .*{message}"):
+            run()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        descent(lambda w, g, c: jnp.clip(w - 0.1 * g, 0, 1)),
+        descent(lambda log, g, c: log - 0.1 * g, init=jnp.log, read=jnp.exp),
+        PenaltyInTick(0.1, 0.01),
+    ],
+)
+def test_a_rule_with_a_domain_or_without_an_intercept_learns_what_it_does_dense(rule):
+    def loss(coef, row):
+        return optax.sigmoid_binary_cross_entropy(row[0] @ coef, row[1])
+
+    optimizer, start = ox.from_rule(rule), np.full(40, 0.5, np.float32)
+    learner = ox.linear_learner(optimizer, 40, intercept=False)
+    found = learner.params(learner.learn(learner.init(start), ROWS)[0])[0]
+    assert_close(found, ox.stream(loss, start, optimizer, (X, Y)).params)
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"write": lambda _, slots, w, g, clock: (0.99 * slots[0] - g, slots[1])}, "zero gradient"),
-        ({"init": lambda _, weight: (0 * weight, 0 * weight)}, "does not start from"),
+        ({"__init__": lambda self: None}, " needs no __init__"),
+        ({"l1": 0.5}, ".l1 needs an annotation"),
+        ({"__annotations__": {"penalties": tuple}}, ".penalties is no field"),
     ],
 )
-def test_the_learner_refuses_a_rule_that_would_differ_from_its_dense_run(members, message):
-    optimizer = ox.from_rule(variant(**members))
-    with pytest.raises(ValueError, match=f"Mine .*{message}"):
-        ox.linear_learner(optimizer, 40)
+def test_a_class_that_would_not_be_what_it_seems_is_refused(members, message):
+    with pytest.raises(TypeError, match=f"Mine{message}"):
+        variant(**members)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -166,8 +224,8 @@ def test_the_learner_takes_a_sound_rule_at_any_scale(rate, l2, dtype, x64):
         ({"write": lambda _, slots, *rest: list(slots)}, "write must return slots as init does"),
         ({"read": lambda _, slots, clock: slots}, "read must return one array, got tuple"),
         ({"read": lambda _, slots, clock: slots[0] > 0}, "read must return arrays like .* bool"),
-        ({"tick": lambda _, clock: clock.steps + 1}, r"tick must return clock.advanced"),
-        ({"penalties": ("l2",)}, "penalties must be a tuple of names from"),
+        ({"tick": lambda _, clock: clock}, "tick must return one number, got Clock"),
+        ({"penalties": ("l2",)}, "penalties must be a tuple of the fields"),
         ({"penalties": "l1"}, "penalties must be a tuple"),
     ],
 )
@@ -178,12 +236,16 @@ def test_a_faulty_rule_is_refused_by_name(members, message):
 
 def test_settings_that_are_no_numbers_must_be_static():
     class Signed(Decay):
-        by_sign: bool = dataclasses.field(default=False, metadata={"static": True})
+        by_sign: bool = False
         every: int = 1
+        factors: tuple = dataclasses.field(default=(1,), metadata={"static": True})
+
+        def __post_init__(self):
+            assert self.every > 0
 
         def write(self, slots, weight, grad, clock):
             grad = jnp.sign(grad) if self.by_sign else grad
-            return super().write(slots, weight, grad * (self.every >> 1), clock)
+            return super().write(slots, weight, grad * self.factors[0] * (self.every >> 1), clock)
 
     found = path(ox.from_rule(Signed(1, 0, True, 2)), jnp.zeros(()), jnp.array([5.0, 7.0]))
     assert found.tolist() == [-1, -2]
@@ -191,3 +253,7 @@ def test_settings_that_are_no_numbers_must_be_static():
         ox.from_rule(Decay(1, "much"))
     with pytest.raises(TypeError, match="instance of a subclass"):
         ox.from_rule(Decay)
+    with pytest.raises(TypeError, match=r"ox.from_rule\(rule\)"):
+        ox.linear_learner(Decay(1, 0))
+    with pytest.raises(TypeError, match="To branch on one"):
+        ox.from_rule(variant(tick=lambda self, clock: 1.0 if self.l1 else 0.0))

@@ -30,7 +30,7 @@ def dense(
     `finish(weight, clock)` maps each leaf after the rule. It need not be elementwise or lazy, so
     with it the transformation carries no rule.
     """
-    layout: Any = jax.tree.structure(rule._layout if rule._has_memory else None)
+    layout: Any = jax.tree.structure(rule._slot_layout if rule._has_memory else None)
 
     def init(params: PyTree) -> RuleState:
         checks.parameters(method, params, allow_complex=False)
@@ -48,7 +48,7 @@ def dense(
         clock = state.clock
         if not rule._has_memory:  # The slots start anew from `params`, so their time does too.
             clock = clock._replace(elapsed=jax.tree.map(jnp.zeros_like, clock.elapsed))
-        next_clock = cast_floats(rule, clock.time.dtype).tick(clock)
+        next_clock = cast_floats(rule, clock.time.dtype)._next_clock(clock)
         stored = layout.flatten_up_to(state.slots)
 
         def formula(
@@ -77,7 +77,7 @@ def _goal(rule: Rule) -> Goal:
     """The minimum of the objective plus the rule's penalty."""
 
     def penalty(weight: Array) -> tuple[Array, Array, Array]:
-        return cast_floats(rule, weight.dtype)._penalty(weight)
+        return cast_floats(rule, weight.dtype)._known_penalty(weight)
 
     def least_subgradient(weight: Array, grad: Array) -> Array:
         _, slope, strength = penalty(weight)
@@ -103,11 +103,13 @@ def _initial_slots(rule: Rule, params: PyTree) -> Slots:
     # `jax.tree.transpose` refuses in jax 0.10.
     leaves, structure = jax.tree.flatten(params)
     slots = map(init, leaves)
-    return jax.tree.map(lambda _, *own: jax.tree.unflatten(structure, own), rule._layout, *slots)
+    return jax.tree.map(
+        lambda _, *own: jax.tree.unflatten(structure, own), rule._slot_layout, *slots
+    )
 
 
 def _check_scalar_settings(method: str, rule: Rule) -> None:
-    for name, value in rule._settings().items():
+    for name, value in rule._numeric_settings().items():
         if np.ndim(value):
             raise ValueError(
                 f"{method} got {name} of shape {np.shape(value)}, and needs a scalar here. Sweep "

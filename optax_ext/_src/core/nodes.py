@@ -1,6 +1,7 @@
 """Dataclasses as pytree nodes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -8,7 +9,11 @@ import jax
 _Class = TypeVar("_Class", bound=type)
 
 
-def pytree_node(cls: _Class) -> _Class:
+def marked_static(field: dataclasses.Field[Any]) -> bool:
+    return bool(field.metadata.get("static"))
+
+
+def pytree_node(cls: _Class, is_static: Callable[[Any], bool] = marked_static) -> _Class:
     """Like `jax.tree_util.register_dataclass`, with `metadata={"static": True}` for static fields.
 
     There, two classes with as many fields have equal structures, so `jit` can run the code that it
@@ -17,7 +22,7 @@ def pytree_node(cls: _Class) -> _Class:
     A field marked `"transient"` is no part of the tree, and a rebuilt node has its default.
     """
     fields = [field for field in dataclasses.fields(cls) if not field.metadata.get("transient")]
-    static = [field.name for field in fields if field.metadata.get("static")]
+    static = [field.name for field in fields if is_static(field)]
     children = [field.name for field in fields if field.name not in static]
 
     def values(node: Any, names: list[str]) -> tuple[Any, ...]:
@@ -31,7 +36,9 @@ def pytree_node(cls: _Class) -> _Class:
         return list(zip(keys, values(node, children), strict=True)), values(node, static)
 
     def unflatten(fixed: Any, leaves: Any) -> Any:
-        return cls(**dict(zip(static + children, (*fixed, *leaves), strict=True)))
+        node: Any = object.__new__(cls)  # A `__post_init__` must not see JAX's placeholders.
+        vars(node).update(zip(static + children, (*fixed, *leaves), strict=True))
+        return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls

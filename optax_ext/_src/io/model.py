@@ -78,7 +78,7 @@ class Model:
         learner, kind = self.learner, type(self.learner._rule)
         return {
             "optimizer": OPTIMIZERS.get(kind, kind).__name__,
-            **{name: plain(value) for name, value in learner._rule._settings().items()},
+            **{name: plain(value) for name, value in learner._rule._numeric_settings().items()},
             "loss": learner._loss.given,
             "intercept": learner.intercept,
             "batch_size": learner.batch_size,
@@ -92,7 +92,7 @@ class Model:
 
         Columns may be named in any of the ways that `Features` takes.
         """
-        settings, hyperparameters = self.settings, self.learner._rule._settings()
+        settings, hyperparameters = self.settings, self.learner._rule._numeric_settings()
         for name, given in expected.items():
             if name not in settings:
                 raise ValueError(

@@ -63,7 +63,7 @@ def taken_apart(model: Model) -> tuple[Tensors, dict[str, Any]]:
     indices, unseen = seen(model), unseen_slots(model)
     state = model.state._replace(table=np.asarray(model.state.table)[indices])
     tensors = {"seen": indices, "unseen": unseen, **_of_state(state)}
-    tensors |= _prefixed("optimizer", learner._rule._settings())
+    tensors |= _prefixed("optimizer", learner._rule._numeric_settings())
     if model._unfinished:
         rows, before = model._unfinished
         arrays = {"indices": rows._indices, "values": rows._values, "offsets": rows._offsets}

@@ -9,7 +9,9 @@ import optax
 
 from optax_ext._src.core import checks, trees
 from optax_ext._src.core.dense import dense
-from optax_ext._src.core.rule import Clock, Rule
+from optax_ext._src.core.rule import Clock, Rule, is_static
+
+_STATIC = 'annotate the field bool or str, or give it dataclasses.field(metadata={"static": True})'
 
 
 def from_rule(rule: Rule) -> optax.GradientTransformationExtraArgs:
@@ -20,9 +22,9 @@ def from_rule(rule: Rule) -> optax.GradientTransformationExtraArgs:
     takes it in.
 
     Args:
-        rule: Its fields hold numbers, which may be traced, or schedules. A whole number becomes a
-            float unless its field is annotated `int`. A field of another kind needs
-            `dataclasses.field(metadata={"static": True})`.
+        rule: Its fields hold numbers, which may be traced, or schedules. One annotated `int` is a
+            count from 0, and any other number becomes a float. One annotated `bool` or `str`, or
+            declared as `dataclasses.field(metadata={"static": True})`, is fixed when compiling.
 
     Example:
         >>> class SignDescent(ox.Rule):
@@ -45,18 +47,19 @@ def from_rule(rule: Rule) -> optax.GradientTransformationExtraArgs:
         raise TypeError(
             f"rule must be an instance of a subclass of ox.Rule, with its settings, got {rule!r}."
         )
-    name, fields = type(rule).__name__, dataclasses.fields(rule)
-    settings = {
-        field.name: _setting(f"{name}.{field.name}", field, getattr(rule, field.name))
-        for field in fields
-        if not field.metadata.get("static")
-    }
-    rule = dataclasses.replace(rule, **settings)
-    numbers = rule._settings()
+    name = type(rule).__name__
+    rule = rule._with_settings(
+        {
+            field.name: _setting(f"{name}.{field.name}", field, getattr(rule, field.name))
+            for field in dataclasses.fields(rule)
+            if not is_static(field)
+        }
+    )
+    numbers = rule._numeric_settings()
     if isinstance(rule.penalties, str) or not set(rule.penalties) <= set(numbers):
         raise ValueError(
-            f"{name}.penalties must be a tuple of names from {tuple(numbers)}, and have no "
-            f"annotation, got {rule.penalties!r}."
+            f"{name}.penalties must be a tuple of the fields that hold numbers, which are "
+            f"{tuple(numbers)}, got {rule.penalties!r}."
         )
     _check_results(name, rule)
     return dense(name, rule)
@@ -70,32 +73,40 @@ def _setting(name: str, field: dataclasses.Field[Any], value: Any) -> Any:
             return checks.period(name, value, least=0)
         return checks.number(name, value)
     except TypeError as error:
-        error.add_note('Any other field needs dataclasses.field(metadata={"static": True}).')
+        error.add_note(f"For another kind, {_STATIC}.")
         raise
 
 
 def _check_results(name: str, rule: Rule) -> None:
     """Or a loop would fail later, in words that name nothing of the rule."""
-    weight = jax.ShapeDtypeStruct((2,), jnp.float32)
+    weight = jax.ShapeDtypeStruct((2,), jnp.result_type(float))
 
-    def stepped(rule: Rule, weight: jax.Array) -> dict[str, Any]:
+    def stepped(rule: Rule, weight: jax.Array) -> tuple[Any, ...]:
         clock, first = Clock._start(weight.dtype), rule.init(weight)
         slots = rule.write(first, weight, weight, clock)
-        if not isinstance(later := rule.tick(clock), Clock):
-            raise TypeError(f"{name}.tick must return clock.advanced(time), got {later!r}.")
-        needed, given = (trees.shapes(own)[0] for own in (first, slots))
-        if given != needed:
-            raise TypeError(f"{name}.write must return slots as init does, {needed}, got {given}.")
-        if not isinstance(found := rule.read(slots, later), jax.Array):
-            raise TypeError(f"{name}.read must return one array, got {type(found).__name__}.")
-        return {"init": first, "write": slots, "read": found}
+        alike = trees.shapes(slots)[0] == trees.shapes(first)[0]
+        return first, slots, rule.read(slots if alike else first, clock), rule.tick(clock)
 
-    for method, found in jax.eval_shape(stepped, rule._abstract(), weight).items():
+    try:
+        first, slots, read, time = jax.eval_shape(stepped, rule._abstract_settings(), weight)
+    except (TypeError, IndexError) as error:
+        error.add_note(
+            f"Each field of {name} reaches its methods as one traced number, or as a schedule for "
+            f"clock.step_size. To branch on one or to index it, {_STATIC}."
+        )
+        raise
+    needed, given = (trees.shapes(own)[0] for own in (first, slots))
+    if given != needed:
+        raise TypeError(f"{name}.write must return slots as init does, {needed}, got {given}.")
+    if not hasattr(read, "shape"):
+        raise TypeError(f"{name}.read must return one array, got {type(read).__name__}.")
+    if time is not None and getattr(time, "shape", None) != ():
+        raise TypeError(f"{name}.tick must return one number, got {type(time).__name__}.")
+    for method, found in {"init": first, "write": slots, "read": read}.items():
         types = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(found)]
         if set(types) != {(weight.shape, weight.dtype)}:
             shown = ", ".join(f"{dtype} of shape {shape}" for shape, dtype in types) or "no array"
             raise TypeError(
-                f"{name}.{method} must return arrays like the weight, as jnp.zeros_like(weight) "
-                f"is. For float32 of shape {weight.shape} it gave {shown}. What all the weights "
-                "share belongs on the clock."
+                f"{name}.{method} must return arrays like the weight, as jnp.full_like(weight, x) "
+                f"is. For {weight.dtype} of shape {weight.shape} it gave {shown}."
             )

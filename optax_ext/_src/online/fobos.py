@@ -32,13 +32,13 @@ class Fobos(ShrinkingRule):
 
     penalties = ("l1", "l2")
 
-    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _known_penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         return elastic_net(weight, self.l1, self.l2)
 
-    def tick(self, clock: Clock) -> Clock:
+    def tick(self, clock: Clock) -> Array:
         step_size = clock.step_size(self.learning_rate)
         x = step_size * self.l2
-        return clock.advanced(step_size * _over(jnp.log1p(x), x, 1 - x / 2 + x * x / 3))
+        return step_size * _over(jnp.log1p(x), x, 1 - x / 2 + x * x / 3)
 
     def shrink(self, weight: Sum, owed: Array) -> Sum:
         """soft(w e^(−x), l1 (1 − e^(−x)) / l2), with x = l2·owed."""

@@ -60,7 +60,7 @@ class Ftrl(Rule):
         at_start = slots.grad_sq == 0 if self.warm_start else curvature == 0
         return jnp.where(at_start, slots.spare, weight)
 
-    def _warm(self) -> Self:
+    def _warm_variant(self) -> Self:
         return dataclasses.replace(self, warm_start=True)
 
 

@@ -35,11 +35,11 @@ class Rda(Rule):
     def write(self, slots: RdaSlots, weight: Array, grad: Array, clock: Clock) -> RdaSlots:
         return RdaSlots(slots.grad_sum.plus(grad), slots.start)
 
-    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _known_penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         return elastic_net(weight, self.l1, self.l2)
 
-    def tick(self, clock: Clock) -> Clock:
-        return clock.advanced(jnp.ones_like(clock.time))
+    def tick(self, clock: Clock) -> Array:
+        return jnp.ones_like(clock.time)
 
     def read(self, slots: RdaSlots, clock: Clock) -> Array:
         steps = jnp.maximum(clock.time, 1)

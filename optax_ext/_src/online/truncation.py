@@ -21,7 +21,7 @@ def _tick_every(clock: Clock, every: Array, time: Array, threshold: Array) -> Cl
     # These two are only compared with, so an impossible traced value would pass unseen. It
     # becomes 0 / 0, since a NaN constant would trip `jax_debug_nans` on valid settings too.
     possible = ((every >= 1) & (threshold >= 0)).astype(time.dtype)
-    advanced = clock.advanced(jnp.where(due, time, 0) * possible / possible)
+    advanced = clock._advanced(jnp.where(due, time, 0) * possible / possible)
     return advanced._replace(phase=jnp.where(due, 0, clock.phase + 1))
 
 
@@ -33,7 +33,7 @@ class SimpleTruncation(ShrinkingRule):
 
     penalties = ("threshold",)
 
-    def tick(self, clock: Clock) -> Clock:
+    def _next_clock(self, clock: Clock) -> Clock:
         return _tick_every(clock, self.every, jnp.ones_like(clock.time), self.threshold)
 
     def shrink(self, weight: Sum, owed: Array) -> Sum:
@@ -49,12 +49,12 @@ class TruncatedGradient(ShrinkingRule):
 
     penalties = ("l1",)
 
-    def _penalty(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _known_penalty(self, weight: Array) -> tuple[Array, Array, Array]:
         exempt = jnp.abs(weight) > self.threshold
         _, slope, strength = elastic_net(weight, jnp.where(exempt, 0, self.l1), 0.0)
         return self.l1 * jnp.where(exempt, self.threshold, jnp.abs(weight)), slope, strength
 
-    def tick(self, clock: Clock) -> Clock:
+    def _next_clock(self, clock: Clock) -> Clock:
         step_size = clock.step_size(self.learning_rate)
         return _tick_every(
             clock, self.every, step_size * self.every.astype(step_size.dtype), self.threshold

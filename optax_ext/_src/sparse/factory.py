@@ -70,6 +70,8 @@ def linear_learner(
         >>> learner.params(state)[0].tolist()
         [0.5, -0.5, 0.5, 0.0]
     """
+    if isinstance(optimizer, Rule):
+        raise TypeError("optimizer is a Rule: pass ox.from_rule(rule).")
     rule = getattr(optimizer, "rule", None)
     if not isinstance(rule, Rule):
         raise TypeError(
@@ -85,21 +87,20 @@ def linear_learner(
         raise ValueError('dtype float64 needs jax.config.update("jax_enable_x64", True).')
     if num_models is not None:
         num_models = checks.size("num_models", num_models)
-    for name, value in rule._settings().items():
+    for name, value in rule._numeric_settings().items():
         _check_setting(name, value, num_models, dtype)
     num_features = checks.size("num_features", num_features)
     if mesh is not None:
         sharded.check_mesh(mesh, num_features)
-    rule = cast_floats(rule._warm(), dtype)
     if not type(rule).__module__.startswith("optax_ext."):  # Ours are held to it by their tests.
-        laziness.check(rule, dtype, () if num_models is None else (num_models,))
+        laziness.check(rule, () if num_models is None else (num_models,), bool(intercept))
     return LinearLearner(
         num_features=num_features,
         intercept=bool(intercept),
         batch_size=checks.size("batch_size", batch_size, most=_MOST_BATCH),
         num_models=num_models,
         dtype=dtype,
-        _rule=rule,
+        _rule=cast_floats(rule._warm_variant(), dtype),
         _loss=losses.resolve(loss),
         mesh=mesh,
     )

@@ -141,7 +141,8 @@ class LinearLearner:
 
     def _described(self, call: str) -> str:
         settings = {
-            name: np.asarray(value).tolist() for name, value in self._rule._settings().items()
+            name: np.asarray(value).tolist()
+            for name, value in self._rule._numeric_settings().items()
         }
         settings |= {"batch_size": self.batch_size, "intercept": self.intercept}
         settings["loss"] = "a function" if callable(self._loss.given) else self._loss.given
@@ -162,7 +163,7 @@ class LinearLearner:
 
     @property
     def _table_shape(self) -> tuple[int, ...]:
-        return (self.num_features, len(jax.tree.leaves(self._rule._layout)), *self._models)
+        return (self.num_features, len(jax.tree.leaves(self._rule._slot_layout)), *self._models)
 
     def _planner(self, batch_size: int) -> blocks.Planner:
         bytes_per_feature = int(np.prod(self._table_shape[1:])) * self.dtype.itemsize

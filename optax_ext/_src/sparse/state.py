@@ -26,7 +26,7 @@ def initial(
 ) -> LearnerState:
     num_features, _, *models = table_shape
     if intercept is not None:
-        intercept = packed(rule._unpenalised().init(jnp.broadcast_to(intercept, models)), 0)
+        intercept = packed(rule._for_intercept().init(jnp.broadcast_to(intercept, models)), 0)
     return LearnerState(
         table=packed(rule.init(jnp.broadcast_to(coef, (num_features, *models))), 1),
         intercept=intercept,
@@ -42,10 +42,10 @@ def packed(slots: Slots, axis: int) -> Array:
 
 
 def unpacked(rule: Rule, array: Array, axis: int) -> Slots:
-    return jax.tree.unflatten(jax.tree.structure(rule._layout), jnp.unstack(array, axis=axis))
+    return jax.tree.unflatten(jax.tree.structure(rule._slot_layout), jnp.unstack(array, axis=axis))
 
 
 def read_intercept(rule: Rule, intercept: Array | None, clock: Clock) -> Array:
     if intercept is None:
         return jnp.zeros_like(clock.time)
-    return rule._unpenalised().read(unpacked(rule, intercept, 0), clock)
+    return rule._for_intercept().read(unpacked(rule, intercept, 0), clock)

@@ -119,11 +119,13 @@ def step(
         return new, taint + _taint(_get(new, tile))
 
     new, taint = entries.loop(write, (new, jnp.zeros((plan.tile, *models), table.dtype)))
-    next_clock = rule.tick(clock)
+    next_clock = rule._next_clock(clock)
     sound = usable.any(axis=0) & jnp.isfinite(next_clock.time)
     sound &= plan.total(taint.sum(axis=0)) == 0
     if intercept is not None:
-        slots = rule._unpenalised().write(unpacked(rule, intercept, 0), bias, slopes.sum(0), clock)
+        slots = rule._for_intercept().write(
+            unpacked(rule, intercept, 0), bias, slopes.sum(0), clock
+        )
         sound &= _taint(slots) == 0
         intercept = jnp.where(sound, packed(slots, 0), intercept)
     clock = jax.tree.map(lambda new, old: jnp.where(sound, new, old), next_clock, clock)
