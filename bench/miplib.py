@@ -98,16 +98,11 @@ def main():
         assert optimum - close <= value <= (optimum + close if found.success else np.inf)
         status = ox.Status(int(found.status)).name
         excess = violation(problem, np.asarray(found.params, float))
-        print(f"{name}: {status}, {value:.9g} ≥ {bound:.9g}, violation {excess:.0e}\n")
-        cells = [
-            int(found.aux.num_nodes),
-            spent if found.success else "unproved",
-            compiling,
-            peer,
-        ]
+        print(f"{name}: {status}, {value:.9g} ≥ {bound:.9g}, violation {excess:.0e}.", end=" ")
+        print(f"Compiling took {compiling:.1f} s.\n")
+        cells = [int(found.aux.num_nodes), spent if found.success else "not proved", peer]
         if not options.float32:
-            header = ["Problem", "Nodes", "Ours, s", "Compile, s", "HiGHS, s"]
-            tables.show("miplib", header, {name: cells})
+            tables.show("miplib", ["Problem", "Nodes", "Ours, s", "HiGHS, s"], {name: cells})
 
 
 if __name__ == "__main__":
