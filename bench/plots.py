@@ -20,12 +20,12 @@ def speed():
     axes = figure.subplots()
     for at, (_, ratio, limit) in enumerate(rows.values()):
         size = number(ratio)
-        bar = axes.barh(at, size - 1, 0.7, left=1, color=OURS if size >= 1 else LOSS)
+        axes.barh(at, size - 1, 0.7, left=1, color=OURS if size >= 1 else LOSS)
         if limit:
             axes.plot(number(limit), at, "k|", markersize=10)
         axes.annotate(
             ratio,
-            (max(size, number(limit or "1")), bar[0].get_center()[1]),
+            (max(size, 1), at),
             (4, 0),
             textcoords="offset points",
             va="center",
