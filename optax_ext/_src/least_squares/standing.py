@@ -1,7 +1,8 @@
 """When a nonlinear least-squares run may stop, and what it may claim."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,7 +18,8 @@ from optax_ext._src.core.status import Status
 _VANISHED = 1e-36
 
 
-class Standing(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Standing:
     """A point, and the linear model there."""
 
     x: Array
@@ -30,20 +32,20 @@ class Standing(NamedTuple):
     eps: float
     seeks_root: bool
 
-    @property
+    @cached_property
     def residual(self) -> Array:
         return jnp.abs(self.r if self.seeks_root else times(self.r, self.jacobian)).max()
 
-    @property
+    @cached_property
     def finite(self) -> Array:
         return jnp.isfinite(self.size) & jnp.isfinite(self.jacobian).all()
 
-    @property
+    @cached_property
     def noise(self) -> Array:
         """The value's rounding, as a share of it."""
         return self.eps**0.75 + 4 * safe_divide(norm(self._grains), self.size)
 
-    @property
+    @cached_property
     def converged(self) -> Array:
         if self.seeks_root:
             return self._vanishes
@@ -66,20 +68,20 @@ class Standing(NamedTuple):
             (True, Status.STALLED),
         )
 
-    @property
+    @cached_property
     def _grains(self) -> Array:
         """What rounding the parameters does to each residual."""
         return times(jnp.abs(self.jacobian), self.eps * jnp.abs(self.x) + _VANISHED * self.extent)
 
-    @property
+    @cached_property
     def _vanishes(self) -> Array:
         return jnp.all(jnp.abs(self.r) <= 4 * self._grains)
 
-    @property
+    @cached_property
     def _share(self) -> Array:
         return safe_divide(self.removable, self.size)
 
-    @property
+    @cached_property
     def _at_limit(self) -> Array:
         """Where no step helps, the point is a solution if the step that is left is rounding, or if
         the gradient is: at a singular Jacobian only the second can hold."""

@@ -41,25 +41,32 @@ def _solve(
     def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         spent, again = carry[2], carry[2] > 0
         scales = _balancing(hessian_times, params, jnp.where(again, _SWEEPS, 0))
-        scaled = functools.partial(jax.tree.map, jnp.multiply, scales)
         most = max_cg_steps - jnp.where(again, spent + _SWEEPS * _PROBES, 0)
         step, end = _truncated(
-            lambda v: scaled(hessian_times(scaled(v))), scaled(grad), most, ~again
+            _in_units(scales, hessian_times), _scaled(scales, grad), most, ~again
         )
-        return scaled(step), end.indefinite, end.turns, end.wide
+        return _scaled(scales, step), end.indefinite, end.turns, end.wide
 
     start = trees.zeros_like(grad), jnp.array(False), jnp.int32(0), jnp.array(True)
     return lax.while_loop(lambda carry: carry[3], attempt, start)[:2]
+
+
+def _scaled(scales: PyTree, vector: PyTree) -> PyTree:
+    return jax.tree.map(jnp.multiply, scales, vector)
+
+
+def _in_units(scales: PyTree, hessian_times: _Product) -> _Product:
+    """The product with S H S."""
+    return lambda vector: _scaled(scales, hessian_times(_scaled(scales, vector)))
 
 
 def _balancing(hessian_times: _Product, like: PyTree, sweeps: Array) -> PyTree:
     """Scales S that give the rows of S H S about one size, as measured on arbitrary vectors."""
 
     def sweep(number: Array, scales: PyTree) -> PyTree:
-        scaled = functools.partial(jax.tree.map, jnp.multiply, scales)
-
         def probed(probe: Array, sizes: PyTree) -> PyTree:
-            image = scaled(hessian_times(scaled(trees.irregular(like, _PROBES * number + probe))))
+            vector = trees.irregular(like, _PROBES * number + probe)
+            image = _in_units(scales, hessian_times)(vector)
             return jax.tree.map(lambda size, own: jnp.maximum(size, jnp.abs(own)), sizes, image)
 
         def balanced(scale: Array, size: Array) -> Array:
