@@ -26,9 +26,8 @@ def bucketed(numbers: np.ndarray, name: str, seed: int) -> Term:
 
     def names(at: np.ndarray) -> pl.Series:
         distinct, which = np.unique(buckets[at], return_inverse=True)
-        return pl.Series([name + _range(bucket) for bucket in distinct], dtype=pl.String).gather(
-            which
-        )
+        spelt = pl.Series([name + _range(bucket) for bucket in distinct], dtype=pl.String)
+        return spelt.gather(which)
 
     return Term(_hashes(seed)[buckets], None, names, present)
 

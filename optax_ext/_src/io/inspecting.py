@@ -11,7 +11,7 @@ from optax_ext._src.io.model import Model, plain
 from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.reading import Reader
 from optax_ext._src.io.schema import Purpose
-from optax_ext._src.io.sources import Dialect, Source
+from optax_ext._src.io.sources import Source
 
 _MOST_NAMES = 20  # For one weight. A small table may hash millions to it.
 
@@ -52,7 +52,7 @@ def inspect(
     pairs = zip(indices.tolist(), plain(coef[indices]), strict=True)
     heaviest = [{"index": index, "weight": weight} for index, weight in pairs]
     if source is not None:
-        reader = own._reader(source, Purpose.PREDICT, Dialect(format, True, separator, quoting))
+        reader = own._reader(source, Purpose.PREDICT, format, separator, quoting)
         counts, names = _look_up(indices, reader, progress)
         for entry in heaviest:
             entry["count"] = counts[entry["index"]]

@@ -135,8 +135,15 @@ class Model:
             raise ValueError("This model is a sweep: choose one of it with model.pick(index).")
         return self
 
-    def _reader(self, source: Source, purpose: Purpose, dialect: Dialect | None = None) -> Reader:
-        dialect = dataclasses.replace(dialect or Dialect(quoting=None), header=self._dialect.header)
+    def _reader(
+        self,
+        source: Source,
+        purpose: Purpose,
+        format: str | None = None,
+        separator: str | None = None,
+        quoting: bool | None = None,
+    ) -> Reader:
+        dialect = Dialect(format, self._dialect.header, separator, quoting)
         return Reader(source, self.features, purpose, dialect, self._schema, self._dialect)
 
 

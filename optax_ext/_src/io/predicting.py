@@ -13,7 +13,7 @@ from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.reading import Reader
 from optax_ext._src.io.schema import Purpose
 from optax_ext._src.io.scores import Evaluation, Scores
-from optax_ext._src.io.sources import Dialect, Source
+from optax_ext._src.io.sources import Source
 from optax_ext._src.sparse import screening
 from optax_ext._src.sparse.learner import LinearLearner
 
@@ -85,7 +85,7 @@ def predict(
         [1.0, 0.0]
     """
     own = saving.opened(model)
-    reader = own._reader(source, Purpose.PREDICT, Dialect(format, True, separator, quoting))
+    reader = own._reader(source, Purpose.PREDICT, format, separator, quoting)
     if tags and (output is None or {file.dialect.kind for file in reader.files} != {"vw"}):
         raise ValueError("Tags come from Vowpal Wabbit's format only, and are written to output.")
     outputs.refuse_overwriting(output, "predictions", [file.path for file in reader.files])
@@ -112,7 +112,7 @@ def evaluate(
 ) -> Evaluation:
     """The loss and the AUC on labelled rows, with no learning. The arguments are `predict`'s."""
     own = saving.opened(model)
-    reader = own._reader(source, Purpose.EVALUATE, Dialect(format, True, separator, quoting))
+    reader = own._reader(source, Purpose.EVALUATE, format, separator, quoting)
     scores, labels = Scores(own.learner), screening.Labels(own.learner._loss, own.learner.dtype)
     for chunk, margins in _margins(own, reader, progress):
         with chunk.places.in_errors():

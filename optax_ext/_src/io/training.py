@@ -141,7 +141,7 @@ def resume(
     """
     started = time.perf_counter()
     start = saving.opened(model)
-    reader = start._reader(source, Purpose.LEARN, Dialect(format, True, separator, quoting))
+    reader = start._reader(source, Purpose.LEARN, format, separator, quoting)
     options = Options(passes, holdout, save, save_every, predictions, progress)
     options.check(start.learner, reader)
     if isinstance(model, Model):

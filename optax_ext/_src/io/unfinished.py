@@ -12,9 +12,7 @@ from optax_ext._src.sparse.state import LearnerState
 
 class Unfinished(NamedTuple):
     rows: SparseRows
-    before: (
-        LearnerState  # Its table has only the features of `rows`, in the order of their indices.
-    )
+    before: LearnerState  # Its table has only the features of `rows`, by rising index.
 
     @classmethod
     def of(cls, rows: SparseRows, state: LearnerState) -> "Unfinished":

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
@@ -14,7 +13,7 @@ from optax_ext._src.core.linalg import flat, times, unflat
 from optax_ext._src.core.protocol import Goal, LinesearchState, Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.types import PyTree
-from optax_ext._src.linesearch.box import Box, bounds
+from optax_ext._src.linesearch.box import Box, bounds, check_numbers
 from optax_ext._src.second_order import bounded_step, secant
 from optax_ext._src.second_order.limited_memory import LimitedMemory
 from optax_ext._src.second_order.searched import chosen
@@ -61,8 +60,7 @@ def lbfgsb(
         1995.
     """
     capacity, search = checks.size("memory_size", memory_size), chosen(linesearch)
-    if all(np.isscalar(bound) for bound in (lower, upper)):
-        bounds(lower, upper, 0.0)  # Other bounds can be checked only beside the parameters.
+    check_numbers(lower, upper)
 
     def init(params: PyTree) -> LbfgsbState:
         params = checks.solver_parameters("lbfgsb", params)

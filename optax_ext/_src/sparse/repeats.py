@@ -19,16 +19,22 @@ def offsets_of(present: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.einsum("rk->r", present, dtype=np.int32).cumsum()])
 
 
+def _sorted_rows(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """A sorted copy, which of its entries are present, and the row and column of each repeat."""
+    ordered, width = np.array(indices, order="C"), indices.shape[1]
+    ordered.sort()
+    present, flat = ordered >= 0, ordered.ravel()  # NumPy is slow along a short last axis.
+    later = np.flatnonzero((flat[1:] == flat[:-1]) & present.ravel()[1:]) + 1
+    row, column = np.divmod(later[later % width > 0], width)
+    return ordered, present, row, column
+
+
 def counted(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """Each row's distinct indices from 0, how often they occur (None if once), and offsets.
 
     With no values to carry along, the sort that finds repeats also puts absent entries together.
     """
-    ordered, width = np.array(indices, order="C"), indices.shape[1]
-    ordered.sort()
-    kept, flat = ordered >= 0, ordered.ravel()
-    later = np.flatnonzero((flat[1:] == flat[:-1]) & kept.ravel()[1:]) + 1
-    row, column = np.divmod(later[later % width > 0], width)
+    ordered, kept, row, column = _sorted_rows(indices)
     kept[row, column] = False
     distinct, offsets = ordered[kept], offsets_of(kept)
     if not len(row):
@@ -41,13 +47,8 @@ def counted(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndar
 
 def repeats_in_table(indices: np.ndarray) -> np.ndarray:
     """Which rows of a `(rows, k)` array repeat an index that is not negative."""
-    ordered = np.sort(np.ascontiguousarray(indices)).ravel()
-    repeats, width = np.zeros(len(indices), bool), indices.shape[1]
-    # Flat, since NumPy is slow along a short last axis.
-    equal = ordered[1:] == ordered[:-1]
-    equal &= ordered[1:] >= 0
-    later = np.flatnonzero(equal) + 1
-    repeats[later[later % width > 0] // width] = True
+    repeats = np.zeros(len(indices), bool)
+    repeats[_sorted_rows(indices)[2]] = True
     return repeats
 
 
