@@ -14,6 +14,7 @@ import optax
 from jax import Array, lax
 
 from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.linalg import flat, norm, unflat
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.patience import Patience
@@ -154,7 +155,7 @@ def method_of(
         own, pullback = jax.vjp(region.anchored, beta)
         (slopes,) = pullback(climber.times(own) - region.linear)
         # Any stiffness holds what is anchored. One like K's keeps the system well scaled.
-        probe = trees.irregular(beta)
+        probe = irregular(beta)
         stiffness = lax.stop_gradient(norm(climber.times(probe)) / norm(probe))
         return unflat(slopes + jnp.where(stiffness > 0, stiffness, 1) * (beta - own), params)
 

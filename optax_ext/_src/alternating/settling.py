@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core import convergence, trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.patience import Patience
 from optax_ext._src.core.protocol import first_status
@@ -60,7 +61,7 @@ class Settling(NamedTuple):
             return self.peak - value > eps**0.6 * (jnp.abs(self.peak) + 1) + 4 * noise
 
         def nudged(count: Array, noise: Array) -> Array:
-            move = jax.tree.map(jnp.multiply, params, trees.irregular(params, count))
+            move = jax.tree.map(jnp.multiply, params, irregular(params, count))
             return jnp.fmax(noise, jnp.abs(value_fn(trees.plus(params, 100 * eps, move)) - value))
 
         turns = jnp.where(lower(self.noise) & jnp.isfinite(value), jnp.int32(_NUDGES), 0)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from optax_ext._src.alternating.box_quadratic import Position, Region
 from optax_ext._src.alternating.pairs import Pairs
 from optax_ext._src.core import trees
+from optax_ext._src.core.hashing import mixed
 from optax_ext._src.core.linalg import inner, times
 from optax_ext._src.core.masks import true_first
 
@@ -93,7 +94,7 @@ class Singles:
     def _passed(self, region: Region, last: _Pass, penalty: Array, seed: Array) -> _Pass:
         """Drops the rows that press on a bound harder than the last pass's largest violation."""
         size, rows = self._size, len(last.beta)
-        blocks, seed = (last.length + size - 1) // size, _mixed(seed)
+        blocks, seed = (last.length + size - 1) // size, mixed(seed.astype(jnp.uint32))
 
         def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
             (w, intercept), (x, beta, linear, lower, upper, reach) = carry, row
@@ -130,14 +131,9 @@ class Singles:
         return lax.fori_loop(jnp.int32(0), blocks, block, start)
 
 
-def _mixed(seed: Array) -> Array:
-    bits = seed.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
-    return bits ^ (bits >> 15)
-
-
 def _shuffled(size: int, seed: Array) -> Array:
     """A permutation, if `size` is a power of 2."""
-    seed, places = _mixed(seed), lax.iota(jnp.uint32, size)
+    seed, places = mixed(seed), lax.iota(jnp.uint32, size)
     for shift in (0, 14):
         places = (places * (seed >> shift | 1) + (seed >> (shift + 7))) % size
         places ^= places >> 3

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from optax_ext._src.constrained.problem import Duals, Problem
 from optax_ext._src.core import trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.types import PyTree
 
 _PROBES = 4
@@ -146,10 +147,10 @@ def probed(
         def change(before: Array, after: Array) -> Array:
             return jnp.nan_to_num(jnp.abs(after - before) / nudge, posinf=0)
 
-        signs = trees.irregular(sizes, count)
+        signs = irregular(sizes, count)
         there = jax.tree.map(nudged, at.params, sizes, signs, *problem.box)
         near = linearised(problem, there, at.value, grad_fn(there))
-        pull = at.pull(rows * trees.irregular(rows, count))
+        pull = at.pull(rows * irregular(rows, count))
         own = jax.tree.map(lambda g, *two: abs(g) + change(*two), at.grad, slope, near.slope(rows))
         terms = jax.tree.map(lambda own, pull: own + jnp.abs(pull), own, pull)
         new = terms, change(at.values, near.values), trees.largest(jnp.multiply, own, sizes)

@@ -20,6 +20,7 @@ from optax_ext._src.constrained.problem import Multipliers, Problem
 from optax_ext._src.constrained.progress import Progress
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.functions import with_keywords
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import Report, first_status
 from optax_ext._src.core.status import Status
@@ -172,7 +173,7 @@ class DualAscent:
         push = jax.vjp(at.pull, at.values)[1]
 
         def probe(count: Array, total: Array) -> Array:
-            (change,) = push(jax.tree.map(jnp.sign, trees.irregular(at.params, count)))
+            (change,) = push(jax.tree.map(jnp.sign, irregular(at.params, count)))
             return total + change * change / _PROBES
 
         squares = lax.fori_loop(jnp.int32(0), jnp.int32(_PROBES), probe, jnp.zeros_like(at.values))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from optax_ext._src.core import trees
 from optax_ext._src.core.functions import with_keywords
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.linalg import power_of_two
 from optax_ext._src.core.solution import Solution
 from optax_ext._src.core.types import PyTree
@@ -69,7 +70,7 @@ def _units(slope_fn: Callable[[PyTree], PyTree], x: PyTree, box: Box, eps: float
             bend = jnp.nan_to_num(jnp.abs(after - before) / nudge, posinf=0)
             return unit * (bend + flattest.astype(unit.dtype) * unit / size / size)
 
-        there = jax.tree.map(nudged, x, units, trees.irregular(x, count), *box)
+        there = jax.tree.map(nudged, x, units, irregular(x, count), *box)
         works = jax.tree.map(work, units, sizes, slope, slope_fn(there))
         mean = trees.total(lambda own: own, works) / trees.size(x)
         rate = 1 / (2 + count.astype(mean.dtype) / 2)

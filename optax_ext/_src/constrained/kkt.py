@@ -16,6 +16,7 @@ from optax_ext._src.constrained.kkt_report import Holds, KKTReport
 from optax_ext._src.constrained.problem import Constraints, Duals, Multipliers, Problem
 from optax_ext._src.core import checks, holding, matching, trees
 from optax_ext._src.core.functions import hashable, scalar_objective
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.linalg import flat
 from optax_ext._src.core.types import PyTree, Scalar
 from optax_ext._src.drivers.solve import checked_args
@@ -219,7 +220,7 @@ def _holds(
 ) -> Holds:
     def negligible(part: Duals) -> Array:
         """Whether stationarity would not miss these multipliers. Their weights cannot cancel."""
-        rows = jnp.where(problem.is_ineq, part.rows, 0) * trees.irregular(part.rows)
+        rows = jnp.where(problem.is_ineq, part.rows, 0) * irregular(part.rows)
         forces = jax.tree.map(lambda *own: sum(map(jnp.abs, own)), at.pull(rows), *part[1:])
         return (
             conditions.unbalanced(at.params, forces, trees.zeros_like(part), scales, accuracy) <= 1

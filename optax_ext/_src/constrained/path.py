@@ -14,6 +14,7 @@ from optax_ext._src.constrained.barrier import Barrier, Derivatives, Iterate
 from optax_ext._src.constrained.conditions import Units, typical_size
 from optax_ext._src.constrained.filter import Filter
 from optax_ext._src.core import trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.linalg import times
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
@@ -192,7 +193,7 @@ def _off_saddle(
         found = system.solve(direction / sizes**2, jnp.zeros_like(now.duals))[0]
         return found / jnp.max(jnp.abs(found) / sizes)
 
-    start = jnp.where(barrier.free, sizes * trees.irregular(sizes), 0)
+    start = jnp.where(barrier.free, sizes * irregular(sizes), 0)
     direction = lax.fori_loop(0, 12, iterated, start)
     # The curvature with the shift is one over the growth in one more iteration.
     pushed = direction / sizes**2

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core import trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.indefinite import inverted
 from optax_ext._src.core.linalg import times
 from optax_ext._src.core.types import PyTree
@@ -43,7 +44,7 @@ def shaken(params: PyTree, box: Box, seed: Array, share: float) -> PyTree:
         step = share * sign * jnp.minimum(jnp.abs(x) + 1, upper - lower)
         return jnp.where((x + step > lower) & (x + step < upper), x + step, x - step)
 
-    return jax.tree.map(moved, params, trees.irregular(params, seed), *box)
+    return jax.tree.map(moved, params, irregular(params, seed), *box)
 
 
 def restored(excess: Callable[[Array], Array], box: Box, x: Array, eps: float) -> Restored:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.core import trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
@@ -70,6 +71,17 @@ def at_start(point: Point, tol: Array | None) -> Array:
     return first_status(
         (~point.finite, Status.NONFINITE),
         (point.residual <= (0 if tol is None else tol), Status.CONVERGED),
+    )
+
+
+def at_end(params: PyTree, status: Array) -> Array:
+    """For every method, however it judges itself."""
+    # At the edge of the dtype's range, a slope that goes on for ever underflows.
+    escaped = trees.max_norm(params) > float(trees.precision(params).max) ** 0.9
+    return first_status(
+        (status == int(Status.RUNNING), Status.MAX_STEPS),
+        ((status == int(Status.CONVERGED)) & escaped, Status.UNBOUNDED),
+        (True, status),
     )
 
 
@@ -173,7 +185,7 @@ def _excess(
             return jnp.where(moves, nudge * jnp.where(small, 1, jnp.abs(x)), 0)
 
         reaches = jax.tree.map(reach, point.params, ratios)
-        signed = trees.cast_like(reaches, point.params), trees.irregular(point.params, count)
+        signed = trees.cast_like(reaches, point.params), irregular(point.params, count)
         nudged = jax.tree.map(lambda x, reach, sign: x + reach * sign, point.params, *signed)
         changes = jax.tree.map(lambda a, b: jnp.abs(a - b), grad_fn(nudged), point.grad)
         num_moved = trees.total(lambda reach: (reach > 0).astype(reach.dtype), reaches)

@@ -109,31 +109,6 @@ def shapes(x: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
     return structure, [np.shape(leaf) for leaf in leaves]
 
 
-def mixed(bits: Array) -> Array:
-    """A one-to-one hash of each uint32."""
-    for _ in range(2):
-        bits *= jnp.uint32(0x9E3779B1)
-        bits ^= bits >> 15
-    return bits
-
-
-def irregular(like: PyTree, seed: Scalar = 0) -> PyTree:
-    """Fixed numbers of either sign, of size 1/2 to 1, that line up with no problem's structure.
-
-    An integer hash of the position: `jax.random` would take longer to compile than a solver.
-    """
-
-    def leaf(number: int, own: Array) -> Array:
-        bits = lax.iota(jnp.uint32, own.size) + jnp.uint32(7919 * number + 1)
-        bits = mixed(bits + jnp.asarray(seed).astype(jnp.uint32) * 104729)
-        uniform = (bits >> 8).astype(jnp.finfo(own.dtype).dtype) * 2.0**-24
-        signed = jnp.where(uniform < 0.5, uniform - 1, uniform).reshape(own.shape)
-        return jnp.zeros_like(own) + signed.astype(own.dtype)  # The zeros carry the sharding.
-
-    leaves, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(structure, [leaf(number, own) for number, own in enumerate(leaves)])
-
-
 def when(condition: Array, function: Callable[[PyTree], PyTree], operand: PyTree) -> PyTree:
     """`function(operand)` if `condition`, or else `operand`.
 

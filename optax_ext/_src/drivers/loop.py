@@ -61,13 +61,7 @@ class Loop:
 
             failed = status != int(Status.CONVERGED)
             point = point._replace(residual=trees.when(failed, residual, point.residual))
-        # At the edge of the dtype's range, a slope that goes on for ever underflows.
-        escaped = trees.max_norm(point.params) > float(trees.precision(params).max) ** 0.9
-        status = first_status(
-            (status == int(Status.RUNNING), Status.MAX_STEPS),
-            ((status == int(Status.CONVERGED)) & escaped, Status.UNBOUNDED),
-            (True, status),
-        )
+        status = convergence.at_end(point.params, status)
         kept = None if run.history is None else _padded(run.history, run.num_steps)
         return Solution(
             point.params, point.value, None, point.residual, status, run.num_steps, run.state, kept

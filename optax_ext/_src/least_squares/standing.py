@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_ext._src.core import convergence, trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.linalg import norm, times
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import first_status
@@ -98,5 +99,5 @@ class Standing:
 
 def _on_a_plateau(residuals: Callable[[Array], Array], x: Array, r: Array) -> Array:
     """A model that has underflowed, as a peak far from the data has, answers to no parameter."""
-    moved = x + jnp.maximum(jnp.abs(x), 1) * trees.irregular(x) / 10
+    moved = x + jnp.maximum(jnp.abs(x), 1) * irregular(x) / 10
     return jnp.all(residuals(moved) == r)

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core import checks, protocol, trees
+from optax_ext._src.core import checks, hashing, protocol, trees
 from optax_ext._src.core.types import PyTree
 
 MOST_COUNTED = 2**31 - 1
-_MOST_STACKED = 2**31  # Bytes.
 
 
 class Search(Protocol):
@@ -44,7 +43,7 @@ def method_of(
 
     @jax.jit
     def advanced(state: Any, params: PyTree, args: tuple[Any, ...], tol: Any) -> Any:
-        search, fingerprint = search_of(params, args), _fingerprint((*args, *settings))
+        search, fingerprint = search_of(params, args), hashing.fingerprint((*args, *settings))
         # What was proved of other `args` says nothing of these.
         state = trees.when(
             state.fingerprint != fingerprint,
@@ -79,50 +78,6 @@ def method_of(
     return method
 
 
-def stacked(size: int, like: PyTree) -> PyTree:
-    """Room for `size` of them."""
-    needed = size * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
-    if needed > _MOST_STACKED:
-        raise ValueError(
-            f"A search holds at most 2 GiB in one stack, and {size:,} entries would take "
-            f"{needed / 2**30:,.1f}. Lower stack_size or num_solutions, or make the nodes smaller."
-        )
-    return jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), like)
-
-
-def read(stack: PyTree, place: Array) -> PyTree:
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, place, keepdims=False, allow_negative_indices=False),
-        stack,
-    )
-
-
-def written(stack: PyTree, place: Array, entry: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda x, own: lax.dynamic_update_index_in_dim(
-            x, own, place, 0, allow_negative_indices=False
-        ),
-        stack,
-        entry,
-    )
-
-
 def counted(total: Array, more: Array) -> Array:
     """Their sum, which stops at the largest int32."""
     return total + jnp.minimum(more, MOST_COUNTED - total)
-
-
-def _fingerprint(args: tuple[Any, ...]) -> Array:
-    """A hash of their bits that is never 0, which marks a state that has not begun."""
-    total, start = jnp.uint32(0), 1
-    for leaf in map(jnp.asarray, jax.tree.leaves(args)):
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        leaf = leaf.ravel()
-        if leaf.dtype.itemsize < 4:
-            leaf = leaf.astype(jnp.float32)
-        bits = leaf.view(jnp.uint32)
-        places = lax.iota(jnp.uint32, len(bits)) + jnp.uint32(start % 2**32)
-        total += trees.mixed(bits ^ trees.mixed(places)).sum(dtype=jnp.uint32)
-        start += len(bits)
-    return lax.bitcast_convert_type(jnp.maximum(total, 1), jnp.int32)

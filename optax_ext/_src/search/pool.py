@@ -12,7 +12,7 @@ from jax import Array, lax
 from optax_ext._src.core.masks import first_true, true_first
 from optax_ext._src.core.types import PyTree
 from optax_ext._src.search.choices import any_open
-from optax_ext._src.search.method import read, stacked, written
+from optax_ext._src.search.stacks import read, stacked, written
 
 
 class Entry(NamedTuple):

@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from optax_ext._src.core import checks, trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.types import PyTree, Scalar
 from optax_ext._src.second_order.conjugate import Conjugate
 from optax_ext._src.second_order.newton import newton_direction
@@ -65,7 +66,7 @@ def _balancing(hessian_times: _Product, like: PyTree, sweeps: Array) -> PyTree:
 
     def sweep(number: Array, scales: PyTree) -> PyTree:
         def probed(probe: Array, sizes: PyTree) -> PyTree:
-            vector = trees.irregular(like, _PROBES * number + probe)
+            vector = irregular(like, _PROBES * number + probe)
             image = _in_units(scales, hessian_times)(vector)
             return jax.tree.map(lambda size, own: jnp.maximum(size, jnp.abs(own)), sizes, image)
 
@@ -85,7 +86,7 @@ def _truncated(
     eps, size = float(trees.precision(grad).eps), trees.max_norm(grad)
     # From an arbitrary vector, CG meets negative curvature before it can converge.
     at_rest = size == 0
-    b = trees.select(at_rest, trees.irregular(grad), trees.normalised(grad))
+    b = trees.select(at_rest, irregular(grad), trees.normalised(grad))
     initial, most = trees.dot(b, b), jnp.minimum(budget, min(10 + 4 * trees.size(b), 2**30))
 
     def turn(now: _Inner) -> _Inner:

@@ -18,7 +18,7 @@ from optax_ext._src.search.grain import grain, most_whole, rounded_up, whole
 from optax_ext._src.search.knapsack.cardinality import ceiling
 from optax_ext._src.search.knapsack.items import Items
 from optax_ext._src.search.knapsack.swap import best_swap
-from optax_ext._src.search.method import read, written
+from optax_ext._src.search.stacks import read, written
 
 
 class Pack(NamedTuple):

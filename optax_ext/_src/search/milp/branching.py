@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.search.method import read
 from optax_ext._src.search.milp.program import Box, Program
 from optax_ext._src.search.milp.simplex import Vertex
 from optax_ext._src.search.milp.tableau import largest
+from optax_ext._src.search.stacks import read
 
 
 class Split(NamedTuple):

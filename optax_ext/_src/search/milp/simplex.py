@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core import trees
+from optax_ext._src.core.hashing import irregular
 from optax_ext._src.core.linalg import times
-from optax_ext._src.search.method import read
 from optax_ext._src.search.milp.program import Box, Program
 from optax_ext._src.search.milp.tableau import Pivot, Tableau, largest
+from optax_ext._src.search.stacks import read
 
 
 class Vertex(NamedTuple):
@@ -63,7 +63,7 @@ def pivots(
     def chosen(vertex: Vertex, count: Array) -> Step:
         tableau = vertex.tableau
         # Past its patience it may be cycling. Weights that change with each pivot end that.
-        jitter = [jnp.where(count > patience, x**8, 1) for x in trees.irregular(vertex[1:3], count)]
+        jitter = [jnp.where(count > patience, x**8, 1) for x in irregular(vertex[1:3], count)]
         own = box.at(tableau.basic)
         excess = own.excess(vertex.basic)
         free = box.at(tableau.nonbasic)

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from optax_ext._src.core.linalg import combined, times
 from optax_ext._src.core.masks import first_true
-from optax_ext._src.search.method import read
+from optax_ext._src.search.stacks import read
 
 
 def largest(x: Array) -> Array:

@@ -1,0 +1,50 @@
+"""Integer hashes, and the fixed pseudo-random numbers that they give."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_ext._src.core.types import PyTree, Scalar
+
+
+def mixed(bits: Array) -> Array:
+    """A one-to-one hash of each uint32."""
+    for _ in range(2):
+        bits *= jnp.uint32(0x9E3779B1)
+        bits ^= bits >> 15
+    return bits
+
+
+def irregular(like: PyTree, seed: Scalar = 0) -> PyTree:
+    """Fixed numbers of either sign, of size 1/2 to 1, that line up with no problem's structure.
+
+    An integer hash of the position: `jax.random` would take longer to compile than a solver.
+    """
+
+    def leaf(number: int, own: Array) -> Array:
+        bits = lax.iota(jnp.uint32, own.size) + jnp.uint32(7919 * number + 1)
+        bits = mixed(bits + jnp.asarray(seed).astype(jnp.uint32) * 104729)
+        uniform = (bits >> 8).astype(jnp.finfo(own.dtype).dtype) * 2.0**-24
+        signed = jnp.where(uniform < 0.5, uniform - 1, uniform).reshape(own.shape)
+        return jnp.zeros_like(own) + signed.astype(own.dtype)  # The zeros carry the sharding.
+
+    leaves, structure = jax.tree.flatten(like)
+    return jax.tree.unflatten(structure, [leaf(number, own) for number, own in enumerate(leaves)])
+
+
+def fingerprint(args: tuple[Any, ...]) -> Array:
+    """A hash of their bits that is never 0, which marks a state that has not begun."""
+    total, start = jnp.uint32(0), 1
+    for leaf in map(jnp.asarray, jax.tree.leaves(args)):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        leaf = leaf.ravel()
+        if leaf.dtype.itemsize < 4:
+            leaf = leaf.astype(jnp.float32)
+        bits = leaf.view(jnp.uint32)
+        places = lax.iota(jnp.uint32, len(bits)) + jnp.uint32(start % 2**32)
+        total += mixed(bits ^ mixed(places)).sum(dtype=jnp.uint32)
+        start += len(bits)
+    return lax.bitcast_convert_type(jnp.maximum(total, 1), jnp.int32)
