@@ -185,7 +185,9 @@ def _solved(data: _Data, effort: Effort, room: int, history: int | None) -> Solu
     known &= ((box.lower < jnp.inf) & (box.upper > -jnp.inf)).all()
     program = Program.of(*fixed)
     explorer = Milp(program, first_status((~known, Status.NONFINITE)))
-    search = Bounding(explorer, c, None, room, spread=room // 2)
+    # A search by depth keeps to one subtree, so it gets only the room that its dives may need.
+    spread = max(room // 2, room - max(4 * len(c), 256))
+    search = Bounding(explorer, c, None, room, spread)
     found = searched("milp", search, fixed, lambda x, _: jnp.zeros(()), effort, history)
     x, value = found.params, found.value
 

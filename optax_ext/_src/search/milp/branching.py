@@ -1,4 +1,4 @@
-"""Which integer to branch on: by pseudocosts (Bénichou and others, 1971) and their product."""
+"""Which integer to branch on: by pseudocosts (Bénichou and others, 1971)."""
 
 from typing import NamedTuple, Self
 
@@ -59,7 +59,10 @@ class Pseudocosts(NamedTuple):
         rates = jnp.maximum(jnp.where(seen, rates, unit), _penalties(vertex, box)[:, :size])
         gains = jnp.clip(rates / unit, 1e-4, 1e4) * jnp.stack([shares, 1 - shares])
         distances = jnp.minimum(shares, 1 - shares)
-        merits = jnp.where(distances > 100 * program.tolerance, gains.prod(0), 1e-20 * distances)
+        # Linderoth and Savelsbergh, 1999. A product would put off every column with one free side,
+        # as a fixed charge has, until deep in the tree.
+        merits = 2 * gains.min(0) + gains.max(0)
+        merits = jnp.where(distances > 100 * program.tolerance, merits, 1e-20 * distances)
         column = largest(jnp.where(program.integer & (columns.lower < columns.upper), merits, -1))
         below, share = read((below, shares), column)
         return Split(column, below, share, share > 0.5)
