@@ -19,6 +19,7 @@ from timing import print_setup
 import optax_ext as ox
 
 FOLDER = Path(os.environ.get("OPTAX_EXT_DATA", Path(__file__).parents[2] / "shared/data")) / "mps"
+SEEDS = range(3)
 
 
 def highs_on(name):
@@ -45,6 +46,18 @@ def arguments(lp):
         "upper": np.array(lp.col_upper_),
         "integrality": np.array([int(kind) > 0 for kind in lp.integrality_] or False),
     }
+
+
+def shuffled(problem, seed):
+    """The same problem with its rows and columns in another order, which changes the search."""
+    random, found = np.random.default_rng(seed), dict(problem)
+    columns = random.permutation(len(problem["c"]))
+    for name in ("c", "lower", "upper", "integrality"):
+        found[name] = problem[name][columns] if problem[name].ndim else problem[name]
+    for matrix, sides in (("A_ub", "b_ub"), ("A_eq", "b_eq")):
+        rows = random.permutation(len(problem[sides]))
+        found[matrix], found[sides] = problem[matrix][rows][:, columns], problem[sides][rows]
+    return found
 
 
 def violation(problem, x):
@@ -91,18 +104,27 @@ def main():
         start = time.perf_counter()
         highs.run()
         peer = time.perf_counter() - start
-        value, bound = float(found.value), float(found.aux.bound)
+        others = [timed(shuffled(problem, seed), options.seconds - compiling)[0] for seed in SEEDS]
         close = (1e-4 if options.float32 else 1e-7) * max(1, abs(optimum))
         assert abs(highs.getInfo().objective_function_value - optimum) <= close
-        assert bound <= optimum + close
-        assert optimum - close <= value <= (optimum + close if found.success else np.inf)
+        for run in (found, *others):
+            assert run.aux.bound <= optimum + close
+            assert optimum - close <= run.value <= (optimum + close if run.success else np.inf)
         status = ox.Status(int(found.status)).name
         excess = violation(problem, np.asarray(found.params, float))
-        print(f"{name}: {status}, {value:.9g} ≥ {bound:.9g}, violation {excess:.0e}.", end=" ")
-        print(f"Compiling took {compiling:.1f} s.\n")
+        print(f"{name}: {status}, {found.value:.9g} ≥ {found.aux.bound:.9g},", end=" ")
+        print(f"violation {excess:.0e}. Compiling took {compiling:.1f} s.\n")
         cells = [int(found.aux.num_nodes), spent if found.success else "not proved", peer]
+        cells.append(sum(bool(run.success) for run in others))
         if not options.float32:
-            tables.show("miplib", ["Problem", "Nodes", "Ours, s", "HiGHS, s"], {name: cells})
+            header = [
+                "Problem",
+                "Nodes",
+                "Ours, s",
+                "HiGHS, s",
+                f"Shuffles proved, of {len(SEEDS)}",
+            ]
+            tables.show("miplib", header, {name: cells})
 
 
 if __name__ == "__main__":
