@@ -118,6 +118,14 @@ def test_foreign_and_later_files_are_refused_by_name(path):
             ox.io.load(path)
 
 
+def test_an_optimizer_of_a_later_release_is_refused_by_name(path, trained, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(ox.ftrl, "__name__", "newer")
+        ox.io.save(trained, path)
+    with pytest.raises(ValueError, match=r"clicks\.model cannot be opened: .* optimizer 'newer'"):
+        ox.io.load(path)
+
+
 def test_a_failed_save_leaves_the_last_model_and_no_litter(path, trained, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")

@@ -84,9 +84,11 @@ def taken_apart(model: Model) -> tuple[Tensors, dict[str, Any]]:
 
 def put_together(tensors: Tensors, settings: dict[str, Any]) -> Model:
     features, state = Features(**settings["features"]), _state(tensors)
-    (build,) = (own for own in OPTIMIZERS.values() if own.__name__ == settings["optimizer"])
+    factories, name = {own.__name__: own for own in OPTIMIZERS.values()}, settings["optimizer"]
+    if name not in factories:
+        raise ValueError(f"this optax-ext has no optimizer {name!r}. Upgrade it.")
     learner = linear_learner(
-        build(**_under("optimizer", tensors)),
+        factories[name](**_under("optimizer", tensors)),
         features.num_features,
         loss=settings["loss"],
         intercept=state.intercept is not None,
