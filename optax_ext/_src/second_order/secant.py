@@ -55,6 +55,7 @@ def unstarted(params: PyTree) -> Previous:
 def pair(previous: Previous, params: PyTree, grad: PyTree) -> Pair:
     eps = float(trees.precision(params).eps)
     s, y = trees.minus(params, previous.point), trees.minus(grad, previous.gradient)
+    # With abs(s * y) the two sums would share a product, which XLA then writes to memory.
     curvature, size = trees.dot(s, y), trees.total(lambda s, y: abs(s) * abs(y), s, y)
     # Each term's own size bounds the rounding, where ‖s‖‖y‖ would refuse badly scaled variables.
     usable = curvature > 4 * eps * size
