@@ -13,12 +13,12 @@ from jax import Array, lax
 
 from optax_ext._src.alternating.box_quadratic import Position, Region
 from optax_ext._src.alternating.pairs import Pairs
+from optax_ext._src.compat.xla_cpu import BLOCK_BYTES
 from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import mixed
 from optax_ext._src.core.linalg import inner, times
 from optax_ext._src.core.masks import true_first
 
-_BLOCK_BYTES = 112 * 1024  # `sparse/blocks.py` says why the innermost loop must see no more.
 _FALL = 0.1  # Of the largest violation, in one update.
 _MOST_WORK = 8  # In one update, as a multiple of the rows.
 _MOST_FREE, _MOST_ALONE, _SETS = 256, 30, 8
@@ -51,7 +51,7 @@ class Singles:
 
     @property
     def _size(self) -> int:
-        return 2 ** min(max((_BLOCK_BYTES // self.x[0].nbytes).bit_length() - 1, 0), 7)
+        return 2 ** min(max((BLOCK_BYTES // self.x[0].nbytes).bit_length() - 1, 0), 7)
 
     def climbed(self, region: Region, at: Position, count: Array) -> Position:
         net = at.slopes - at.multiplier

@@ -3,14 +3,13 @@
 A span is what one compiled call takes. Fixed shapes mean that a new chunk length compiles nothing,
 and that a step runs the same machine code wherever the stream was cut, which gives the same bits.
 
-A block is the part of a span that the loop over steps can see. From jax 0.11 on, XLA compiles a CPU
-loop into one kernel, unless two independent operations in it each have 256 KiB of operands, even if
-they only slice them. The table is one such operand, so all the others are kept well below that.
+A block is the part of a span that the loop over steps can see. It is small, so that XLA compiles
+that loop into one kernel: see `compat/xla_cpu.py`.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_ext._src.compat import xla_cpu
 from optax_ext._src.sparse.rows import SparseRows
 
-_BLOCK_BYTES = 112 * 1024  # Of values; the indices take no more.
 _SCRATCH_BYTES = 64 * 1024  # Of one step's slots.
 _BLOCK_ROWS = 2048
 # Large enough to hide the cost of a call, and small enough that padding one row to it is quick.
@@ -41,6 +40,21 @@ class Plan(NamedTuple):
     entries: int
     rows: int
     axes: tuple[str, ...] = ()  # Those of the mesh that the table is split over, if it is.
+    is_marked: bool = False  # Whether XLA is asked to compile the loop as one kernel.
+
+    def kernel(self, loop: Callable[[], Any]) -> Any:
+        return xla_cpu.marked(loop) if self.is_marked else loop()
+
+    def stored(self, array: Array, indices: Array, updates: Array) -> Array:
+        """`array` with `updates` at `indices`. Those out of range are dropped."""
+        if self.is_marked:
+            return xla_cpu.scatter(array, indices, updates)
+        return array.at[indices].set(updates, mode="drop", unique_indices=self.batch_size == 1)
+
+    def added(self, array: Array, indices: Array, updates: Array) -> Array:
+        if self.is_marked:
+            return xla_cpu.scatter(array, indices, updates, add=True)
+        return array.at[indices].add(updates, mode="drop")
 
     def total(self, part: Array) -> Array:
         """A sum over this device's features, made one over all of them."""
@@ -64,16 +78,13 @@ class Block(NamedTuple):
     size: Any  # How many rows are not padding.
 
 
-def _fuses_loops() -> bool:
-    return jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11)
-
-
 class Planner(NamedTuple):
     """Picks a plan from the size of a step alone, so that no neighbour can change its bits."""
 
     batch_size: int
     itemsize: int
     bytes_per_feature: int
+    on_mesh: bool = False
 
     @property
     def _fused_entries(self) -> int:
@@ -90,7 +101,13 @@ class Planner(NamedTuple):
 
     def plan(self, level: int) -> Plan:
         capacity = self.smallest * _GROWTH**level
-        if _fuses_loops() and capacity <= self._fused_entries:
+        on_cpu = jax.default_backend() == "cpu"
+        is_small = on_cpu and capacity <= self._fused_entries
+        # A sum over devices cannot be part of a kernel.
+        is_marked = is_small and xla_cpu.needs_mark() and not self.on_mesh
+        if is_marked:
+            tile = xla_cpu.MARKED_TILE
+        elif is_small and not xla_cpu.needs_mark():
             tile = _VECTOR
         elif level == 0:
             # Each operation is dispatched alone, so a typical step should be one tile, unless
@@ -98,12 +115,12 @@ class Planner(NamedTuple):
             tile = min((64 if self.bytes_per_feature <= 64 else 16) * self.batch_size, capacity)
         else:
             tile = capacity // _GROWTH
-        if jax.default_backend() == "cpu":
+        if on_cpu:
             tile = min(tile, _CPU_TILE)
         capacity = -(-capacity // tile) * tile
-        entries = max(_BLOCK_BYTES // self.itemsize, capacity)
+        entries = max(xla_cpu.BLOCK_BYTES // self.itemsize, capacity)
         rows = max(_BLOCK_ROWS // self.batch_size, 1) * self.batch_size
-        return Plan(self.batch_size, tile, capacity, entries, rows)
+        return Plan(self.batch_size, tile, capacity, entries, rows, is_marked=is_marked)
 
 
 def spans(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan, Block]]:

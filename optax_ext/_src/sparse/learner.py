@@ -167,7 +167,8 @@ class LinearLearner:
 
     def _planner(self, batch_size: int) -> blocks.Planner:
         bytes_per_feature = int(np.prod(self._table_shape[1:])) * self.dtype.itemsize
-        return blocks.Planner(batch_size, self.dtype.itemsize, bytes_per_feature)
+        on_mesh = self.mesh is not None
+        return blocks.Planner(batch_size, self.dtype.itemsize, bytes_per_feature, on_mesh)
 
     def _start(self, name: str, given: Any, shape: tuple[int, ...]) -> Any:
         """Starting weights that broadcast to `shape` and the models' axis."""

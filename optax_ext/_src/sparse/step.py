@@ -86,7 +86,7 @@ def step(
         weights, sums = carry
         weights = _put(weights, tile, rule.read(_get(old, tile), clock))
         terms = _get(weights, tile) * entries.values(tile)
-        sums = sums + terms if single else sums.at[entries.rows(tile)].add(terms, mode="drop")
+        sums = sums + terms if single else plan.added(sums, entries.rows(tile), terms)
         return weights, sums
 
     sums = jnp.zeros((plan.tile if single else plan.batch_size, *models), table.dtype)
@@ -107,7 +107,7 @@ def step(
         usable &= of_batch(jnp.arange(plan.rows, dtype=jnp.int32)) < block.size
         num_usable = jnp.maximum(usable.sum(axis=0), 1).astype(table.dtype)
         slopes = jnp.where(usable, slopes, 0) / num_usable
-        table = _sum_gradients(table, entries, slopes, usable.any())
+        table = _sum_gradients(plan, table, entries, slopes, usable.any())
 
         def grad(tile: Array) -> Array:
             totals = table.at[entries.sources(tile)].get(mode="clip")[:, 0]
@@ -138,14 +138,16 @@ def step(
         if restores:
             slots = jnp.where(sound, slots, _get(fetched, tile))
         # Rows of a batch that share a feature all store the same slots.
-        return table.at[entries.targets(tile)].set(slots, mode="drop", unique_indices=single)
+        return plan.stored(table, entries.targets(tile), slots)
 
     table = entries.loop(store, table, restores or sound)
     carry = Carry(table, intercept, clock, fetched, old, weights, new)
     return carry, jnp.where(usable & sound, margins, jnp.nan)
 
 
-def _sum_gradients(table: Array, entries: Entries, slopes: Array, needed: Array) -> Array:
+def _sum_gradients(
+    plan: Plan, table: Array, entries: Entries, slopes: Array, needed: Array
+) -> Array:
     """Sums the batch's gradient by feature, in the table itself.
 
     The step's slots are free: they have been fetched, and the last pass stores them in any case.
@@ -153,12 +155,14 @@ def _sum_gradients(table: Array, entries: Entries, slopes: Array, needed: Array)
     """
 
     def clear(tile: Array, table: Array) -> Array:
-        return table.at[entries.targets(tile)].set(0, mode="drop")
+        return plan.stored(
+            table, entries.targets(tile), jnp.zeros((plan.tile, *table.shape[1:]), table.dtype)
+        )
 
     def add(tile: Array, table: Array) -> Array:
         slope = slopes.at[entries.rows(tile)].get(mode="clip")
         values = entries.values(tile)
         terms = slope * jnp.where(jnp.isnan(values), 0, values)  # A spoilt row's slope is 0.
-        return table.at[entries.targets(tile)].add(terms[:, None], mode="drop")
+        return plan.added(table, entries.targets(tile), terms[:, None])
 
     return entries.loop(add, entries.loop(clear, table, needed), needed)

@@ -1,0 +1,111 @@
+"""Makes XLA compile a CPU loop of small operations into one kernel, on every supported JAX.
+
+From jax 0.12.1 on it does so by itself. Earlier versions dispatch each operation of a loop alone,
+which is some ten times slower, unless the call that holds the loop has the undocumented attribute
+`xla_cpu_small_call`. They cannot emit a scatter there.
+
+All but `BLOCK_BYTES` can go once jax 0.12.1 is the oldest that we support.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import subjaxprs
+
+# XLA leaves a loop unfused if two independent operations in it each have 256 KiB of operands, even
+# if they only slice them. So a loop may see one large array, and others up to this size in pairs.
+BLOCK_BYTES = 112 * 1024
+# LLVM unrolls a shorter loop of a marked kernel before it can vectorise it. Of the widths from 8
+# to 64, this one did best over rows of 7, 20, 39 and 78 features.
+MARKED_TILE = 24
+
+# What a marked kernel is known to compile. Anything else, such as a sort or a callback in a user's
+# loss, leaves the loop unmarked.
+_EMITTABLE = frozenset(
+    """
+    abs add add_any and broadcast_in_dim ceil clamp concatenate cond convert_element_type copy cos
+    custom_jvp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq exp expm1 floor
+    gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne neg not or
+    pad pow reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape round rsqrt scan
+    select_n sign sin slice split sqrt square squeeze stack stop_gradient sub tanh transpose
+    unstack while
+    """.split()  # noqa: SIM905
+)
+
+
+def needs_mark() -> bool:
+    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12, 1)
+
+
+def _is_emittable(jaxpr: Any) -> bool:
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    return names <= _EMITTABLE and all(map(_is_emittable, subjaxprs(jaxpr)))
+
+
+def _unless_transformed(special: Callable[..., Any], plain: Callable[..., Any]) -> Any:
+    """`special`, or `plain` under `vmap`, which turns a store into a scatter, and under `jvp`.
+
+    Without a rule for `jvp`, that of `custom_vmap` gets the axes of `jacfwd` wrong.
+    """
+    mappable = custom_vmap(special)
+    function = jax.custom_jvp(lambda *args: mappable(*args))
+
+    @mappable.def_vmap
+    def mapped(size: int, are_mapped: list[bool], *args: Array) -> tuple[Any, Any]:
+        axes = tuple(0 if is_mapped else None for is_mapped in are_mapped)
+        result = jax.vmap(plain, axes, axis_size=size)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    def differentiated(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        # A zero tangent is left out, as its product with an infinite setting would be NaN.
+        varying = {at: dx for at, dx in enumerate(tangents) if not isinstance(dx, SymbolicZero)}
+
+        def of_varying(moved: dict[int, Array]) -> Any:
+            return plain(*(moved.get(at, arg) for at, arg in enumerate(args)))
+
+        return jax.jvp(of_varying, ({at: args[at] for at in varying},), (varying,))
+
+    function.defjvp(differentiated, symbolic_zeros=True)
+    return function
+
+
+def marked(loop: Callable[[], Any]) -> Any:
+    """`loop()`, compiled as one kernel. It must write with `scatter`."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
+
+    def run(*operands: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, operands)
+
+    def run_marked(*operands: Array) -> list[Array]:
+        results = jax.jit(run)(*operands)
+        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+    chosen = _unless_transformed(run_marked, run) if _is_emittable(traced.jaxpr) else run
+    return jax.tree.unflatten(jax.tree.structure(shapes), chosen(*traced.consts))
+
+
+def scatter(array: Array, indices: Array, updates: Array, *, add: bool = False) -> Array:
+    """`array.at[indices].set(updates, mode="drop")` or its `add`, as a loop of stores."""
+
+    def plain(array: Array, indices: Array, updates: Array) -> Array:
+        at = array.at[indices]
+        return (at.add if add else at.set)(updates, mode="drop")
+
+    def looped(array: Array, indices: Array, updates: Array) -> Array:
+        def store(position: Array, array: Array) -> Array:
+            index = lax.dynamic_index_in_dim(indices, position, keepdims=False)
+            old = lax.dynamic_slice_in_dim(array, index, 1)
+            new = lax.dynamic_slice_in_dim(updates, position, 1)
+            new = jnp.where(index < len(array), old + new if add else new, old)
+            return lax.dynamic_update_slice_in_dim(array, new, index, 0)
+
+        return lax.fori_loop(jnp.uint32(0), jnp.uint32(len(indices)), store, array)
+
+    return _unless_transformed(looped, plain)(array, indices, updates)

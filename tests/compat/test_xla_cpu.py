@@ -1,0 +1,61 @@
+"""The learner's loop over steps is one kernel, whichever way this JAX needs to be asked."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import RULES, assert_close, assert_same, problem, rule, sparse
+
+import optax_ext as ox
+from optax_ext._src.compat import xla_cpu
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about XLA on a CPU")
+X, Y, _ = problem()
+ROWS = sparse(X, Y)
+
+
+def dispatched_loops(function, *args):
+    """How many loops of the compiled program run outside a kernel."""
+    text = jax.jit(function).lower(*args).compile().as_text()
+    bodies = dict(re.findall(r"(?ms)^(?:ENTRY )?(%\S+) \([^\n]*\{\n(.*?)^\}", text))
+
+    def count(name):
+        lines = [line for line in bodies[name].splitlines() if "xla_cpu_small_call" not in line]
+        callees = re.findall(r"(?:body|to_apply)=(%[\w.-]+)", "\n".join(lines))
+        return sum(" while(" in line for line in lines) + sum(map(count, callees))
+
+    return count(re.search(r"(?m)^ENTRY (%\S+)", text)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in RULES), ("ftrl", {"batch_size": 16}), ("ftrl", {"num_models": 4})],
+)
+def test_only_the_loop_over_blocks_is_dispatched(name, options):
+    learner = ox.linear_learner(rule(name), **options)
+    assert dispatched_loops(learner.learn, learner.init(), ROWS) <= 1
+
+
+def test_a_loss_that_no_kernel_can_hold_is_learnt_all_the_same():
+    def loss(margin, label):
+        order = jax.pure_callback(np.sign, label, label, vmap_method="expand_dims")
+        return (margin - order) ** 2 / 2
+
+    learner, plain = (ox.linear_learner(ox.sgd(0.01), 40, loss=one) for one in (loss, "squared"))
+    assert dispatched_loops(learner.learn, learner.init(), ROWS) > 1
+    assert_close(learner.learn(learner.init(), ROWS), plain.learn(plain.init(), ROWS))
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_a_loop_of_stores_is_a_scatter(add):
+    array, indices = np.arange(8, dtype="f4").reshape(4, 2), np.array([3, 4, 0, 9], np.uint32)
+    updates, expected = np.arange(10, 18, dtype="f4").reshape(4, 2), array.copy()
+    expected[[3, 0]] = updates[[0, 2]] + add * array[[3, 0]]
+
+    def stored(array):
+        return xla_cpu.marked(lambda: xla_cpu.scatter(array, indices, updates, add=add))
+
+    assert_same(np.asarray(stored(jnp.asarray(array))), expected)
+    assert_same(np.asarray(jax.vmap(stored)(jnp.stack([array] * 2)))[1], expected)
