@@ -85,6 +85,8 @@ if TYPE_CHECKING:
     from optax_ext._src.sparse.rows import SparseRows as SparseRows
     from optax_ext._src.sparse.state import LearnerState as LearnerState
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "alternating.coordinate_ascent": ["coordinate_ascent"],
     "alternating.em": ["em"],

@@ -46,7 +46,9 @@ def test_libsvm_sets_in_double_precision(file, optimizer, loss, nonzero, data, x
 
 @pytest.mark.parametrize(("file", "optimizer", "loss", "nonzero"), LIBSVM)
 def test_libsvm_files_in_single_precision(file, optimizer, loss, nonzero, data):
-    trained = ox.io.train(data / "libsvm" / file, optimizer, format="libsvm", intercept=False)
+    # Normalisation leaves categories as they are. Only RCV1 has other values than 1.
+    options = {"format": "libsvm", "intercept": False, "normalize": "rcv1" not in file}
+    trained = ox.io.train(data / "libsvm" / file, optimizer, **options)
     assert (trained.loss, trained.nonzero) == (pytest.approx(loss, abs=1e-6), nonzero)
 
 

@@ -35,7 +35,15 @@ def test_a_flag_may_repeat_a_resumed_model_but_not_contradict_it(command):
         assert command("train", "log.csv", "--resume", "model", *flags.split())[0] == 0
     for flags in [
         *("--l1 0.2", "--l2 1", "--learning-rate 1", "--optimizer rda", "--bits 18"),
-        *("--loss hinge", "--no-intercept", "--batch-size 2", "--no-header", "--label id"),
+        *(
+            "--loss hinge",
+            "--no-intercept",
+            "--batch-size 2",
+            "--no-header",
+            "--label id",
+            "--no-normalize",
+            "--category price",
+        ),
         *("--weight id", "--ignore id,site", "--numeric price", "--bucket id", "--cross id:site"),
     ]:
         assert (
@@ -64,12 +72,13 @@ def test_a_sweep_is_the_grid_of_its_lists(command):
     table = command(*flags, "--holdout", "log.csv", "--passes", 2)[1].splitlines()
     assert table[0].split()[:4] == ["--learning-rate", "--l1", "loss", "AUC"]
     assert [line.endswith("best") for line in table[1:5]] == [False, False, True, False]
-    assert "--learning-rate 1 --l1 0.1, by held-out loss" in table[7]
+    assert "--learning-rate 1 --l1 0.1, by held-out loss" in table[8]
 
 
 def test_json_is_strict_where_a_model_overflows(command):
     flags = ["--optimizer", "truncated_gradient", "--loss", "squared", "--learning-rate", "1e9,0.1"]
-    output = command("train", "log.csv", *flags, "--every", "1,3", "--save", "model", "--json")[1]
+    flags += ["--no-normalize", "--every", "1,3"]
+    output = command("train", "log.csv", *flags, "--save", "model", "--json")[1]
     failed = json.loads(output, parse_constant=pytest.fail)["sweep"][0]
     assert (failed["loss"], failed["overflowed_at"][:13]) == (None, "log.csv, line")
     report = json.loads(command("inspect", "model", "--json")[1], parse_constant=pytest.fail)

@@ -55,9 +55,11 @@ def test_the_summary_is_readable(command):
     code, output = command("train", "log.csv", "--l1", 1e6, "--no-intercept", "--ignore", "id,w")
     lines = [" ".join(line.split()) for line in output.splitlines()]
     assert code == 0
-    assert lines[:4] == [
+    assert lines[:6] == [
         "rows 60",
+        "taken as numeric price",
         f"progressive loss {math.log(2):.6f}",
+        f"a constant's {math.log(3) - 2 / 3 * math.log(2):.6f}",
         "AUC 0.5000",
         "non-zero weights 0 of 1,048,576",
     ]
@@ -86,6 +88,10 @@ def test_the_summary_is_readable(command):
         ("train log.csv --l1 1,", "--l1 takes a number"),
         ("train log.csv --l1 1,-1", "l1 must be"),
         ("train log.csv --every 1.5", "--every takes a whole number"),
+        ("train log.csv --seed 1", "needs --shuffle"),
+        ("train log.csv --shuffle --seed -1", "seed must be"),
+        ("train log.csv --category price --numeric price", "both numeric and category"),
+        ("train log.csv --category cost", "category names the column 'cost'"),
         ("train log.csv --passes 0", "passes must be"),
         ("train log.csv --cross site", "two columns or more"),
         ("train log.csv --holdout missing.csv", "missing.csv: No such file"),
@@ -104,6 +110,10 @@ def test_a_mistake_is_one_message_and_a_failure(command, arguments, message):
     code, output = command(*arguments.split())
     assert code not in (0, None)
     assert message in f"{code}{output}"
+
+
+def test_the_version_is_printed(command):
+    assert command("--version") == (0, f"optax-ext {ox.__version__}\n")
 
 
 def test_the_demo_prints_five_methods_and_saves_a_plot(command):

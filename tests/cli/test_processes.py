@@ -94,3 +94,29 @@ def test_compiled_code_is_kept_and_a_damaged_copy_does_no_harm(start, tmp_path, 
     assert run() == first
     kept.write_bytes(kept.read_bytes()[:100])
     assert run() == first
+
+
+def test_a_redirected_input_is_not_replaced(tmp_path):
+    (path := tmp_path / "day").write_text("label,x\n1,a\n")
+    command = [sys.executable, "-c", MAIN, "train", "-", "--format", "csv", "--save", path]
+    with path.open() as stdin:
+        result = subprocess.run(command, stdin=stdin, capture_output=True, text=True)
+    assert (result.returncode, path.read_text()) == (1, "label,x\n1,a\n")
+    assert "would destroy" in result.stderr
+
+
+def test_of_two_runs_on_one_model_the_second_is_refused_until_the_first_ends(start, tmp_path):
+    ox.io.train(tmp_path / "log.csv", save=tmp_path / "model")
+    first = start("train - --resume model --save model --predictions out")
+    wait_for(tmp_path, ".out.*", first)
+    second = start("train log.csv --resume model --save model")
+    assert b"Another run is going to save model" in second.communicate(timeout=120)[1]
+    first.communicate(b"label,x\n1,7\n", timeout=120)
+    assert (first.returncode, second.returncode) == (0, 1)
+    assert ox.io.resume(tmp_path / "model", tmp_path / "log.csv").state.num_rows == 100_001
+
+    killed = start("train - --resume model --save model --predictions other")
+    wait_for(tmp_path, ".other.*", killed)
+    killed.kill()
+    killed.wait(60)
+    assert ox.io.resume(tmp_path / "model", tmp_path / "log.csv", save=tmp_path / "model").rows

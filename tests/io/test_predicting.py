@@ -77,7 +77,9 @@ def test_without_a_header_the_label_may_be_absent_and_the_dialect_is_remembered(
     dialect = {"format": "csv", "header": False, "separator": "|"}
     ox.io.train(written(LOG), rule("ftrl"), features, save=tmp_path / "model", **dialect)
     model = ox.io.load(tmp_path / "model")
-    expected = model.learner.predict(model.state, *ox.io.read(written(NEW), features, **dialect))
+    expected = model.learner.predict(
+        model.state, *ox.io.read(written(NEW), model.features, **dialect)
+    )
     with small_blocks(500):
         for source in (written(NEW.drop("click")), NEW):
             assert_same(ox.io.predict(model, source, margins=True), np.asarray(expected))
@@ -97,10 +99,10 @@ def test_another_kind_of_file_is_refused_and_libsvm_needs_no_label(trained, tmp_
 
 
 def test_a_fault_leaves_earlier_predictions_whole(trained, tmp_path):
-    (tmp_path / "out").write_text("earlier")
+    (tmp_path / "out").write_text("0.25\n")
     with pytest.raises(ValueError, match=r"row 0 has the value 1e\+30"):
         ox.io.predict(trained, NEW.with_columns(price=1e30), output=tmp_path / "out")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["0.25\n"]
 
 
 def test_evaluation_matches_scikit_learn(trained):
@@ -141,8 +143,11 @@ def test_inspection_names_the_heaviest_weights(trained):
     report = ox.io.inspect(trained, LOG, top=1000)
     heaviest = {own["names"][0]: own for own in report["heaviest"]}
     assert_close(
-        np.abs([own["weight"] for own in report["heaviest"]]), np.sort(abs(coef[coef != 0]))[::-1]
+        [own["weight"] for own in report["heaviest"]],
+        [coef[own["index"]] for own in report["heaviest"]],
     )
+    sizes = [abs(own["standardized"]) for own in report["heaviest"]]
+    assert (sizes, len(sizes)) == (sorted(sizes, reverse=True), np.count_nonzero(coef))
     assert (report["rows"], report["nonzero"]) == (200, np.count_nonzero(coef))
     assert report["seen"] == len(np.unique(next(ox.io.read(LOG, FEATURES))._indices))
     assert report["intercept"] == pytest.approx(intercept)

@@ -67,13 +67,29 @@ def test_version_1_opens_predicts_and_resumes():
     """The fixture is never written again. It ends in the middle of a batch."""
     log, model = FIXTURES / "version_1.csv", ox.io.load(FIXTURES / "version_1.model")
     expected = json.loads((FIXTURES / "version_1.json").read_text())
-    assert model.settings == expected["settings"]
+    assert model.settings == expected["settings"] | {"normalize": False, "inferred": []}
     assert_close(ox.io.predict(model, log), expected["predictions"])
     optimizer = ox.ftrl(0.5, l1=0.1, l2=0.2)
     assert_close(
         ox.io.predict(ox.io.resume(model, log), log),
-        ox.io.predict(ox.io.train([log, log], optimizer, FEATURES, batch_size=7), log),
+        ox.io.predict(
+            ox.io.train([log, log], optimizer, FEATURES, batch_size=7, normalize=False), log
+        ),
     )
+
+
+@pytest.mark.parametrize("name", ["version_1_raw", "version_2"])
+def test_a_released_model_predicts_and_resumes_as_it_did(name, tmp_path):
+    """Neither is written again, and each JSON holds what the release that saved it computed.
+
+    Commit 93cffe7 saved the first, with an unscaled number and a column of fractions as categories.
+    The second is a regression with a cross of a numeric column. Both end in the middle of a batch.
+    """
+    log, model = FIXTURES / "version_1.csv", FIXTURES / f"{name}.model"
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
+    assert_close(ox.io.predict(model, log), expected["predictions"])
+    ox.io.resume(model, log, save=tmp_path / "model")
+    assert_close(ox.io.predict(tmp_path / "model", log), expected["resumed"])
 
 
 def test_the_size_follows_the_features_seen_and_the_bytes_repeat(path, trained, tmp_path):
@@ -107,9 +123,9 @@ def test_no_cut_or_changed_byte_passes_unseen(path, trained):
 
 
 def test_foreign_and_later_files_are_refused_by_name(path):
-    later = path.read_bytes().replace(rb"format_version\": 1", rb"format_version\": 2")
+    later = path.read_bytes().replace(rb"format_version\": 2", rb"format_version\": 3")
     for content, message in [
-        (later, "has format version 2.*upgrade"),
+        (later, "has format version 3.*upgrade"),
         (safetensors.numpy.save({"w": np.ones(2)}), "is a safetensors file, but not an optax-ext"),
         (LOG.write_csv().encode(), "is not an optax-ext model"),
     ]:

@@ -33,7 +33,8 @@ def test_held_out_rows_choose_where_there_are_some():
 
 def test_a_model_that_overflows_drops_out():
     def train(rates):
-        return ox.io.train(LOG, ox.sgd(rates), FEATURES, loss="squared", num_models=2, holdout=LOG)
+        options = {"loss": "squared", "num_models": 2, "holdout": LOG, "normalize": False}
+        return ox.io.train(LOG, ox.sgd(rates), FEATURES, **options)
 
     sweep = train([1e6, 0.01])
     assert (sweep.best, np.isnan(sweep.loss).tolist()) == (1, [True, False])

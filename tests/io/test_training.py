@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import numpy as np
@@ -13,6 +14,7 @@ import optax_ext as ox
 
 X, Y, WEIGHTS = problem()
 FEATURES = ox.io.Features(bits=6)
+train_raw = functools.partial(ox.io.train, normalize=False)
 
 
 @pytest.fixture
@@ -26,14 +28,14 @@ def files(tmp_path):
 @pytest.mark.parametrize("batch_size", [1, 7, 150])
 def test_neither_files_nor_blocks_end_a_batch(files, batch_size):
     margins, coef, _ = textbook.linear("ftrl", RULES["ftrl"], X, Y, batch_size=batch_size)
-    trained = ox.io.train(files, rule("ftrl"), FEATURES, batch_size=batch_size)
+    trained = train_raw(files, rule("ftrl"), FEATURES, batch_size=batch_size)
     assert_close(trained.learner.params(trained.state)[0][:40], coef)
     assert (trained.rows, trained.nonzero) == (200, np.count_nonzero(coef))
     assert trained.loss == pytest.approx(log_loss(Y, 1 / (1 + np.exp(-margins))), abs=1e-6)
     assert trained.auc == pytest.approx(roc_auc_score(Y, margins), abs=3e-4)
     with small_blocks(1000):
         assert_same(
-            ox.io.train(files, rule("ftrl"), FEATURES, batch_size=batch_size).state, trained.state
+            train_raw(files, rule("ftrl"), FEATURES, batch_size=batch_size).state, trained.state
         )
 
 
@@ -42,7 +44,7 @@ def test_scores_are_weighted_and_one_for_each_model(tmp_path):
     path, header = tmp_path / "log.csv", ",".join(["label", "w", *names])
     np.savetxt(path, np.column_stack([Y, WEIGHTS, X]), delimiter=",", header=header, comments="")
     features = ox.io.Features(weight="w", numeric=names)
-    trained = ox.io.train(path, ox.ftrl(0.3, l1=[0.1, 1.0]), features, num_models=2)
+    trained = train_raw(path, ox.ftrl(0.3, l1=[0.1, 1.0]), features, num_models=2)
     for model, l1 in enumerate([0.1, 1.0]):
         margins, coef, _ = textbook.linear("ftrl", {"learning_rate": 0.3, "l1": l1}, X, Y, WEIGHTS)
         loss = log_loss(Y, 1 / (1 + np.exp(-margins)), sample_weight=WEIGHTS)
@@ -62,7 +64,7 @@ def test_scores_are_weighted_and_one_for_each_model(tmp_path):
     ],
 )
 def test_each_loss_is_reported(files, loss, slope, value):
-    trained = ox.io.train(files, rule("ftrl"), FEATURES, loss=loss)
+    trained = train_raw(files, rule("ftrl"), FEATURES, loss=loss)
     margins = textbook.linear("ftrl", RULES["ftrl"], X, Y, loss=slope)[0]
     assert trained.loss == pytest.approx(value(margins).mean(), abs=1e-6)
     assert (trained.auc is None) == (slope != "hinge")
@@ -110,7 +112,7 @@ def test_a_row_that_the_learner_refuses_is_named_by_its_line(files, line, messag
 
 def test_divergence_is_an_error(files):
     with pytest.raises(ValueError, match=r"monday\.svm, line \d+ makes the step overflow"):
-        ox.io.train(files, ox.sgd(1e6), FEATURES, loss="squared")
+        train_raw(files, ox.sgd(1e6), FEATURES, loss="squared")
 
 
 def test_a_missing_file_is_found_before_any_is_read(files):

@@ -91,7 +91,8 @@ def test_weights_bases_and_tags(head, weight, base, tag, read, tmp_path):
 
 def test_a_base_margin_is_an_offset_in_training(read, tmp_path):
     read("3 1 2.5 | a\n")
-    trained = ox.io.train(tmp_path / "log.vw", ox.sgd(1.0), loss="squared", intercept=False)
+    options = {"loss": "squared", "intercept": False, "normalize": False}
+    trained = ox.io.train(tmp_path / "log.vw", ox.sgd(1.0), **options)
     assert trained.loss == 0.5**2 / 2
     assert ox.io.predict(trained, tmp_path / "log.vw").tolist() == [3]
 

@@ -11,13 +11,27 @@ from optax_ext._src.cli.flags import option, switch
 from optax_ext._src.cli.train import train
 
 app = typer.Typer(
-    help="Sparse online learning from files.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 app.command()(train)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"optax-ext {ox.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Sparse online learning from files."""
 
 
 @app.command()

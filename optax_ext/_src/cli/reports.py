@@ -41,6 +41,13 @@ def summary_of(trained: Any, passes: int, grid: list[dict[str, float]]) -> Summa
         return found
 
     summary = {"rows": trained.rows, **scores(trained.best), "passes": passes}
+    summary["constant_loss"] = trained.constant_loss
+    if trained.holdout:
+        summary["holdout"]["constant_loss"] = trained.holdout_constant_loss
+        summary["best_pass"] = trained.best_pass
+    summary["inferred"] = trained.settings["inferred"]
+    summary["sorted_by_label"] = trained.sorted_by_label
+    summary["warnings"] = _warnings(summary)
     summary["seconds"] = trained.seconds
     summary["rows_per_second"] = passes * trained.rows / trained.seconds
     if grid:
@@ -52,24 +59,53 @@ def summary_of(trained: Any, passes: int, grid: list[dict[str, float]]) -> Summa
     return summary
 
 
+def _warnings(summary: Summary) -> list[str]:
+    found, scores = [], summary.get("holdout", summary)
+    if summary["sorted_by_label"]:
+        found.append(
+            "The rows are sorted by label, or nearly. The model follows the latest labels, so the "
+            "progressive scores flatter it. Train with --shuffle."
+        )
+    if (
+        None not in (scores["loss"], scores["constant_loss"])
+        and not scores["loss"] < scores["constant_loss"]
+    ):
+        where = "progressively" if scores is summary else "on the held-out rows"
+        found.append(
+            f"The model is no better than a constant {where}. Check the columns' roles, or try "
+            "--learning-rate 0.01,0.1,1."
+        )
+    return found
+
+
 def training(summary: Summary, grid: list[dict[str, float]], num_features: int) -> str:
     passes, holdout = summary["passes"], summary.get("holdout")
     rows = f"{summary['rows']:,}" + (f" in each of {passes} passes" if passes > 1 else "")
     lines = [("rows", rows)]
+    if summary["inferred"]:
+        lines.append(("taken as numeric", _setting(summary["inferred"])))
     if grid:
         best = " ".join(f"{flag(name)} {own:g}" for name, own in grid[summary["best"]].items())
         lines.append(("best", f"{best}, by {'held-out' if holdout else 'progressive'} loss"))
     note = " (first pass)" if passes > 1 else ""
-    lines += [("progressive loss", _loss(summary) + note), ("AUC", _auc(summary) + note)]
+    lines.append(("progressive loss", _loss(summary) + note))
+    lines += [
+        ("a constant's", _shown(summary["constant_loss"], ".6g")),
+        ("AUC", _auc(summary) + note),
+    ]
     if passes > 1:
         lines.append(("last pass's loss", _shown(summary["last_pass_loss"], ".6g")))
     if holdout:
+        if passes > 1:
+            lines.append(("best pass", f"{summary['best_pass']}, which is the model kept"))
         lines.append(("held-out loss", f"{_loss(holdout)} on {holdout['rows']:,} rows"))
+        lines.append(("a constant's", _shown(holdout["constant_loss"], ".6g")))
         lines.append(("held-out AUC", _auc(holdout)))
     speed = f"{summary['rows_per_second']:,.0f} ({summary['seconds']:.1f} s in all)"
     lines.append(("non-zero weights", f"{summary['nonzero']:,} of {num_features:,}"))
     lines.append(("rows a second", speed))
-    return (_sweep(summary, list(grid[0])) + "\n\n" if grid else "") + _labelled(lines)
+    sweep = [_sweep(summary, list(grid[0]))] if grid else []
+    return "\n\n".join([*sweep, _labelled(lines), *summary["warnings"]])
 
 
 def _sweep(summary: Summary, names: list[str]) -> str:
@@ -101,14 +137,15 @@ def inspection(report: Summary, has_names: bool) -> str:
         ("rows learnt", f"{report['rows']:,}"),
         ("weights seen", f"{report['seen']:,} of {size:,}"),
         ("non-zero weights", f"{nonzero:,} ({nonzero / max(report['seen'], 1):.1%} of those seen)"),
-        ("intercept's value", f"{report['intercept']:.6g}"),
+        ("intercept's value", f"{report['intercept']:.10g}"),
     ]
     parts = [_labelled([pair for pair in settings.items() if pair[1]]), _labelled(sparsity)]
     if report["heaviest"]:
-        rows = [["index", "weight", *(["count", "feature"] if has_names else [""])]]
+        sizes = ["weight", "standardized"] if report["settings"]["normalize"] else ["weight"]
+        rows = [["index", *sizes, *(["count", "feature"] if has_names else [""])]]
         for own in report["heaviest"]:
             found = [f"{own['count']:,}", _names(own["names"])] if has_names else [""]
-            rows.append([str(own["index"]), f"{own['weight']:.6g}", *found])
+            rows.append([str(own["index"]), *(f"{own[size]:.6g}" for size in sizes), *found])
         hint = "" if has_names else "\n\nFor the features' names, give data files after the model."
         parts.append(_table(rows) + hint)
     return "\n\n".join(parts)

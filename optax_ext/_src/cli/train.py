@@ -8,7 +8,7 @@ import optax_ext as ox
 from optax_ext._src.cli import flags, loading, optimizers, reports
 from optax_ext._src.cli.flags import option, switch
 
-_FEATURES = ("label", "weight", "ignore", "numeric", "bucket", "cross", "bits")
+_FEATURES = ("label", "weight", "ignore", "numeric", "bucket", "category", "cross", "bits")
 
 
 class Loss(enum.StrEnum):
@@ -30,10 +30,12 @@ def train(
     ignore: Annotated[list[str] | None, option("Columns or namespaces to drop.", "COLS")] = None,
     numeric: Annotated[list[str] | None, option("Columns that are numbers.", "COLS")] = None,
     bucket: Annotated[list[str] | None, option("Counts, binned by powers of 2.", "COLS")] = None,
+    category: Annotated[list[str] | None, option("Fractions that are not numbers.", "COLS")] = None,
     cross: Annotated[list[str] | None, option("Columns or namespaces to cross.", "A:B")] = None,
     bits: Annotated[int | None, option("Hash into 2**N weights: 1 to 30. Default 20.", "N")] = None,
     loss: Annotated[Loss | None, option("Default logistic, for labels 0/1 or -1/+1.")] = None,
     no_intercept: Annotated[bool, switch("--no-intercept", "Learn none.")] = False,
+    no_normalize: Annotated[bool, switch("--no-normalize", "Learn from raw values.")] = False,
     optimizer: Annotated[optimizers.Method | None, option("Default ftrl.")] = None,
     learning_rate: Annotated[str | None, option("The step size. Default 0.1.", "X")] = None,
     beta: Annotated[str | None, option("Damps the first steps of ftrl. Default 1.", "X")] = None,
@@ -44,7 +46,9 @@ def train(
     rho: Annotated[str | None, option("Extra early L1 in rda. Default 0.", "X")] = None,
     batch_size: Annotated[int | None, option("Rows in a step. Default 1.", "N")] = None,
     passes: Annotated[int, option("Times to go over the files.", "N")] = 1,
-    holdout: Annotated[list[str] | None, option("Score the final model on this.", "FILE")] = None,
+    shuffle: Annotated[bool, switch("--shuffle", "Take the rows in a random order.")] = False,
+    seed: Annotated[int, option("Of that order.", "N")] = 0,
+    holdout: Annotated[list[str] | None, option("Score passes, and keep the best.", "FILE")] = None,
     save: Annotated[str | None, option("Save the model, or a sweep's best.", "MODEL")] = None,
     save_every: Annotated[int | None, option("Also save every so many rows.", "ROWS")] = None,
     resume: Annotated[str | None, option("Go on from this, with its settings.", "MODEL")] = None,
@@ -54,8 +58,8 @@ def train(
     """Train a linear model, and report how well it predicted each next row.
 
     A column is named by its header or by its position from 0, and COLS is a comma-separated list,
-    in which 1..13 is a range of positions. Columns are categories unless listed under --numeric or
-    --bucket.
+    in which 1..13 is a range of positions. A column with fractional values is a number, in any
+    units, and the others are categories. --numeric, --bucket and --category say otherwise.
 
     A list in any flag from --learning-rate to --rho, as in --l1 0.1,1,10, trains every combination
     in one pass.
@@ -78,15 +82,19 @@ def train(
         "ignore": flags.columns(ignore),
         "numeric": flags.columns(numeric),
         "bucket": flags.columns(bucket),
+        "category": flags.columns(category),
         "cross": flags.columns(cross),
         "bits": bits,
         "loss": loss and str(loss),
         "intercept": False if no_intercept else None,
+        "normalize": False if no_normalize else None,
         "batch_size": batch_size,
     }
     settings = {name: given for name, given in settings.items() if given is not None}
     options: dict[str, Any] = flags.dialect(format, separator, quoting) | {
         "passes": passes,
+        "shuffle": shuffle,
+        "seed": seed,
         "holdout": holdout or None,
         "save": save,
         "save_every": save_every,
@@ -102,6 +110,7 @@ def train(
     else:
         if grid:
             raise ValueError("A resumed model keeps its settings, so --resume cannot sweep them.")
+        options["category"] = settings.pop("category", ())
         if settings or numbers:
             ox.io.load(resume).check_settings(**settings, **{n: x[0] for n, x in numbers.items()})
         trained = ox.io.resume(resume, files, **options)

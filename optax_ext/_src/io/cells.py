@@ -82,20 +82,31 @@ def _cleaned(text: pl.Series) -> pl.Series:
     return text.replace(distinct, clean.str.replace(r"^(-?[0-9]+)\.0+$", "$1").replace(_RESPELT))
 
 
-def numbers(column: pl.Series, what: str) -> np.ndarray:
-    """The column as floats, with NaN for a missing cell. `what` names a cell in an error."""
+def parsed(column: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+    """The column as floats, with NaN for a cell that is missing or is text, and which are text."""
+    is_text = np.zeros(len(column), bool)
     if column.dtype.is_numeric() or column.dtype == pl.Boolean:
-        return column.cast(pl.Float64).to_numpy()
+        return column.cast(pl.Float64).to_numpy(), is_text
     text = column.cast(pl.String)
-    parsed = text.cast(pl.Float64, strict=False)
-    if parsed.null_count() > text.null_count() + (text == "").sum():
+    floats = text.cast(pl.Float64, strict=False)
+    if floats.null_count() > text.null_count() + (text == "").sum():
         word = text.str.strip_chars().str.to_lowercase()
         word = word.replace(dict.fromkeys(_NO_NUMBER) | {"true": "1", "false": "0"})
-        parsed = word.cast(pl.Float64, strict=False)
-        for row in (parsed.is_null() & word.is_not_null()).arg_true():
-            fault = f"has {text[row][:60]!r} as {what}, which is not a number such as -1234.5"
-            raise RowError(row, fault)
-    return parsed.to_numpy()
+        floats = word.cast(pl.Float64, strict=False)
+        is_text = (floats.is_null() & word.is_not_null()).to_numpy()
+    return floats.to_numpy(), is_text
+
+
+def numbers(column: pl.Series, what: str, remedy: str = "") -> np.ndarray:
+    """The column as floats, with NaN for a missing cell. `what` names a cell in an error."""
+    floats, is_text = parsed(column)
+    if is_text.any():
+        row = int(is_text.argmax())
+        cell = column.cast(pl.String)[row][:60]
+        raise RowError(
+            row, f"has {cell!r} as {what}, which is not a number such as -1234.5{remedy}"
+        )
+    return floats
 
 
 def check_unused_labels(column: pl.Series) -> None:
@@ -105,7 +116,7 @@ def check_unused_labels(column: pl.Series) -> None:
 
 
 def required_numbers(column: pl.Series, what: str) -> np.ndarray:
-    parsed = numbers(column, f"its {what}")
-    for row in np.flatnonzero(np.isnan(parsed)).tolist():
+    floats = numbers(column, f"its {what}")
+    for row in np.flatnonzero(np.isnan(floats)).tolist():
         raise RowError(row, f"has no {what}: the cell is empty, NaN or marked as missing")
-    return parsed
+    return floats

@@ -24,7 +24,7 @@ class Places(NamedTuple):
     def of(cls, source: str, numbers: np.ndarray) -> "Places":
         return cls(np.broadcast_to(np.array(source, object), numbers.shape), numbers)
 
-    def cut(self, part: slice) -> "Places":
+    def cut(self, part: slice | np.ndarray) -> "Places":
         return Places(self.sources[part], self.numbers[part])
 
     def shown(self, row: int) -> str:
@@ -43,10 +43,16 @@ class Chunk(NamedTuple):
     places: Places
     terms: Sequence[Term] = ()  # Only while the chunk is as it was read.
     tags: pl.Series | None = None
+    positions: np.ndarray | None = None  # Of shuffled rows, in the stream as it was read.
 
     def cut(self, part: slice) -> "Chunk":
         tags = None if self.tags is None else self.tags[part]
-        return Chunk(self.rows[part], self.places.cut(part), tags=tags)
+        positions = None if self.positions is None else self.positions[part]
+        return Chunk(self.rows[part], self.places.cut(part), (), tags, positions)
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        assert self.positions is not None
+        return Chunk(self.rows._take(rows), self.places.cut(rows), positions=self.positions[rows])
 
 
 # A block's chunks, which are parsed only when they are asked for, on any thread.
@@ -60,16 +66,15 @@ def in_whole_batches(chunks: Iterable[Chunk], batch_size: int) -> Iterator[Chunk
         waiting.append(chunk)
         size = sum(len(chunk.rows) for chunk in waiting)
         if end := size - size % batch_size:
-            joined = _joined(waiting)
-            yield joined.cut(slice(end))
-            waiting = [joined.cut(slice(end, None))] if end < size else []
+            whole = joined(waiting)
+            yield whole.cut(slice(end))
+            waiting = [whole.cut(slice(end, None))] if end < size else []
     if waiting:
-        yield _joined(waiting)
+        yield joined(waiting)
 
 
-def in_periods(chunks: Iterable[Chunk], period: int) -> Iterator[Chunk]:
-    """Cuts after every `period` rows as well."""
-    seen = 0
+def in_periods(chunks: Iterable[Chunk], period: int, seen: int = 0) -> Iterator[Chunk]:
+    """Cuts after every `period` rows as well, of which `seen` came before the first chunk."""
     for chunk in chunks:
         start, size = 0, len(chunk.rows)
         for stop in (*range(period - seen % period, size, period), size):
@@ -86,8 +91,10 @@ def for_sweep(chunks: Iterable[Chunk], learner: LinearLearner) -> Iterable[Chunk
     return in_periods(chunks, batches * learner.batch_size)
 
 
-def _joined(chunks: list[Chunk]) -> Chunk:
+def joined(chunks: list[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
     places = map(np.concatenate, zip(*(chunk.places for chunk in chunks), strict=True))
-    return Chunk(concatenate([chunk.rows for chunk in chunks]), Places(*places))
+    known = [chunk.positions for chunk in chunks if chunk.positions is not None]
+    rows = concatenate([chunk.rows for chunk in chunks])
+    return Chunk(rows, Places(*places), positions=np.concatenate(known) if known else None)

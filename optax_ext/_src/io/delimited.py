@@ -1,27 +1,66 @@
 """CSV and TSV files as hashed rows."""
 
+import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import cells, limits
+from optax_ext._src.io import cells, inference, limits
 from optax_ext._src.io.chunks import Places, Unparsed
 from optax_ext._src.io.features import Features
+from optax_ext._src.io.layout import Layout
 from optax_ext._src.io.records import LITERAL_QUOTE, Records
 from optax_ext._src.io.schema import ColumnFinder, Purpose
 from optax_ext._src.io.tables import Hasher
 from optax_ext._src.sparse.rows import RowError
 
+_MAX_SAMPLE_BYTES = 2**26  # Only rows of thousands of bytes reach it.
+
+
+class _Rows(NamedTuple):
+    """A block's records that are data."""
+
+    records: Records
+    layout: Layout
+    header: list[str] | None
+
 
 def blocks(
-    found: Iterable[Records], source: str, features: Features, header: bool, finder: ColumnFinder
+    found: Iterable[Records], source: str, header: bool, finder: ColumnFinder
 ) -> Iterator[Unparsed]:
-    hasher = has_labels = None
+    data = _data(found, source, header, finder)
+    if (first := next(data, None)) is None:
+        return
+    start, layout = [first.records], first.layout
+    rest = (rows.records for rows in data)
+    if finder.infers:
+        layout = finder.infer(source, layout, _sample(start, rest))
+    hasher = Hasher(layout, finder)
+    for block in itertools.chain(start, rest):
+        yield _chunks(block, hasher, source, first.header)
+
+
+def _sample(start: list[Records], rest: Iterator[Records]) -> pl.DataFrame:
+    """The first rows. The blocks that they take from `rest` are added to `start`."""
+    wanted, parts, size = inference.sample_rows(int(start[0].widths[0])), [], 0
+    for block in start:
+        parts.append(_parsed(block.only(np.arange(len(block.lines)) < wanted)))
+        wanted, size = wanted - len(block.lines), size + len(block.text)
+        if wanted > 0 and size < _MAX_SAMPLE_BYTES:
+            start.extend(itertools.islice(rest, 1))
+    return pl.concat(parts)
+
+
+def _data(
+    found: Iterable[Records], source: str, header: bool, finder: ColumnFinder
+) -> Iterator[_Rows]:
+    layout = has_labels = None
     for block in found:
         blank = block.are_blank()
         skipped = np.zeros_like(blank)
-        if hasher is None:
+        if layout is None:
             if blank.all():
                 continue
             first = block.only(np.arange(len(blank)) == blank.argmin())
@@ -31,28 +70,27 @@ def blocks(
             _check_widths(block.only(~blank), first, source)
             names = list(_parsed(first).row(0)) if header else None
             if not finder.is_for_a_model:
-                _refuse_data_as_header(names, features, source)
-            hasher = Hasher(
-                finder.find(source, width, names), finder.purpose, features.num_features
-            )
+                _refuse_data_as_header(names, finder.features, source)
+            layout = finder.find(source, width, names)
             if header:
                 skipped[: blank.argmin() + 1] = True
         if has_labels is None and (filled := ~blank & ~skipped).any():
             _check_widths(block.only(filled), first, source)
-            has_labels = _has_label(block.only(np.arange(len(blank)) == filled.argmax()), hasher)
+            first_row = block.only(np.arange(len(blank)) == filled.argmax())
+            has_labels = _has_label(first_row, layout, finder.purpose)
         # Without labels a row of empty cells counts, or every later prediction would shift.
-        are_gaps = "label" in hasher.layout.roles if has_labels is None else has_labels
+        are_gaps = "label" in layout.roles if has_labels is None else has_labels
         skipped |= blank & (are_gaps | (block.widths != width))
         if not skipped.all():
             block = block.only(~skipped)
             _check_widths(block, first, source)
-            yield _chunks(block, hasher, source, names)
+            yield _Rows(block, layout, names)
 
 
-def _has_label(first_row: Records, hasher: Hasher) -> bool:
+def _has_label(first_row: Records, layout: Layout, purpose: Purpose) -> bool:
     """A file to predict on may have the label's column, with nothing in it."""
-    at = hasher.layout.one("label")
-    if at is None or hasher.purpose is not Purpose.PREDICT:
+    at = layout.one("label")
+    if at is None or purpose is not Purpose.PREDICT:
         return at is not None
     return bool(_parsed(first_row).item(0, at).strip())
 
@@ -62,7 +100,8 @@ def _chunks(block: Records, hasher: Hasher, source: str, header: list[str] | Non
     if header and (hasher.purpose is Purpose.PREDICT or "label" not in hasher.layout.roles):
         with places.in_errors():
             _refuse_repeated_header(frame, header)
-    yield from hasher.chunks(frame, places, cells.are_clean(block.text, block.separator))
+    is_clean = cells.are_clean(block.text, block.separator)
+    yield from hasher.chunks(frame, places, is_clean, b"." in block.text)
 
 
 def _refuse_repeated_header(frame: pl.DataFrame, header: list[str]) -> None:

@@ -8,11 +8,15 @@ from optax_ext._src.core import checks
 
 Column = str | int
 ROLES = ("label", "weight", "ignore", "numeric", "bucket")
+_LISTS = (*ROLES[2:], "category")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Features:
     """How a table becomes rows. A column that is not named here is a category.
+
+    `train` alone takes such a column as numeric if it has fractional values, and adds it to
+    `numeric` in the model's `features`. So read a model's new rows with those.
 
     A column is named by its header, whatever its case, or by its position from 0. A string of
     digits is a position unless a header reads the same. In Vowpal Wabbit's format, `ignore` and
@@ -24,6 +28,7 @@ class Features:
         ignore: Columns to leave out. A cross may still use them, as categories.
         numeric: Columns that are one feature each, whose value is the cell's number.
         bucket: Columns of numbers, such as counts, whose category is the power of two below.
+        category: Columns that `train` must keep as categories, whatever their values.
         cross: Pairs (or more) of columns, each as `("site", "hour")` or `"site:hour"`. Every
             combination of their features is one more, whose value is the product of theirs.
         bits: Features are hashed into `2**bits` weights. From 1 to 30.
@@ -34,12 +39,13 @@ class Features:
     ignore: Sequence[Column] = ()
     numeric: Sequence[Column] = ()
     bucket: Sequence[Column] = ()
+    category: Sequence[Column] = ()
     cross: Sequence[Sequence[Column]] = ()
     bits: int = 20
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bits", checks.size("bits", self.bits, most=30))
-        for role in ("ignore", "numeric", "bucket"):
+        for role in _LISTS:
             object.__setattr__(self, role, _listed(getattr(self, role)))
         object.__setattr__(self, "cross", tuple(map(_cross, _listed(self.cross))))
         for role, column in named(self):
@@ -68,6 +74,6 @@ def named(features: Features) -> list[tuple[str, Column]]:
     single = [("label", features.label), ("weight", features.weight)]
     return [
         *((role, column) for role, column in single if column is not None),
-        *((role, column) for role in ROLES[2:] for column in getattr(features, role)),
+        *((role, column) for role in _LISTS for column in getattr(features, role)),
         *(("cross", column) for cross in features.cross for column in cross),
     ]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from optax_ext._src.io import inference
 from optax_ext._src.io.chunks import Places, Unparsed
 from optax_ext._src.io.layout import Layout
 from optax_ext._src.io.schema import ColumnFinder
@@ -33,25 +34,27 @@ def is_frame(source: Any) -> bool:
 
 
 def frame_blocks(
-    frame: Any,
-    header: bool,
-    finder: ColumnFinder,
-    num_features: int,
-    on_rows: Callable[[int], Any],
+    frame: Any, header: bool, finder: ColumnFinder, on_rows: Callable[[int], Any]
 ) -> Iterator[Unparsed]:
     names = [str(name) for name in frame.columns]
     layout = finder.find("the frame", len(names), names if header else None)
-    hasher, size = Hasher(layout, finder.purpose, num_features), _block_rows(layout)
-    for start in range(0, len(frame), size):
-        stop = min(start + size, len(frame))
+
+    def rows(start: int, stop: int) -> pl.DataFrame:
         if isinstance(frame, pl.DataFrame):
             part = {str(at): frame.to_series(at)[start:stop] for at in layout.used()}
         else:
             part = {str(at): _from_pandas(frame.iloc[start:stop, at]) for at in layout.used()}
         _check_types({at: column.dtype for at, column in part.items()}, names, "the frame")
+        return pl.DataFrame(part)
+
+    if finder.infers and len(frame):
+        layout = finder.infer("the frame", layout, rows(0, inference.sample_rows(len(names))))
+    hasher, size = Hasher(layout, finder), _block_rows(layout)
+    for start in range(0, len(frame), size):
+        stop = min(start + size, len(frame))
+        part = rows(start, stop)
         on_rows(stop - start)
-        places = Places.of("The frame's row", np.arange(start, stop))
-        yield hasher.chunks(pl.DataFrame(part), places)
+        yield hasher.chunks(part, Places.of("The frame's row", np.arange(start, stop)))
 
 
 def _from_pandas(column: Any) -> pl.Series:
@@ -77,7 +80,6 @@ def parquet_blocks(
     path: Path,
     header: bool,
     finder: ColumnFinder,
-    num_features: int,
     on_bytes: Callable[[float], Any],
 ) -> Iterator[Unparsed]:
     with _in_errors(path):
@@ -89,8 +91,12 @@ def parquet_blocks(
     names = [name for _, name, _ in columns]
     layout = finder.find(str(path), len(names), names if header else None)
     _check_types({str(at): columns[at][2] for at in layout.used()}, names, str(path))
-    hasher, size = Hasher(layout, finder.purpose, num_features), _block_rows(layout)
     scan = scan.select(pl.nth(columns[at][0]).alias(str(at)) for at in layout.used())
+    if finder.infers and num_rows:
+        with _in_errors(path):
+            sample = scan.head(inference.sample_rows(len(names))).collect()
+        layout = finder.infer(str(path), layout, sample)
+    hasher, size = Hasher(layout, finder), _block_rows(layout)
 
     # By slices, since Polars' own batches read ahead by a share of the file.
     def block(start: int, stop: int) -> Unparsed:

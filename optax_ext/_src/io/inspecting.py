@@ -33,9 +33,10 @@ def inspect(
 
     Returns:
         A dict of `settings`, `rows` (learnt from, in all), `num_features`, `seen` (weights that a
-        row has touched), `nonzero`, `intercept` and `heaviest`. That is a list, by falling size,
-        of dicts with `index` and `weight`. With `source` they also have `count`, how often the
-        weight occurs there, and `names`, the features that hash to it, most frequent first.
+        row has touched), `nonzero`, `intercept` and `heaviest`. That is a list of dicts with
+        `index`, `weight` in your units, and `standardized`, the weight that was learnt, by whose
+        falling size they are listed. With `source` they also have `count`, how often the weight
+        occurs there, and `names`, the features that hash to it, most frequent first.
 
     Example:
         >>> import polars as pl
@@ -46,11 +47,11 @@ def inspect(
     """
     top = checks.size("top", top, least=0)
     own = saving.opened(model)._single()
-    coef, intercept = map(np.asarray, own.learner.params(own.state))
-    nonzero = np.flatnonzero(coef)
-    indices = nonzero[np.argsort(-np.abs(coef[nonzero]), kind="stable")[:top]]
-    pairs = zip(indices.tolist(), plain(coef[indices]), strict=True)
-    heaviest = [{"index": index, "weight": weight} for index, weight in pairs]
+    coef, intercept, standardized = map(np.asarray, own.learner._coefficients(own.state))
+    nonzero = np.flatnonzero(standardized)
+    indices = nonzero[np.argsort(-np.abs(standardized[nonzero]), kind="stable")[:top]]
+    found = zip(indices.tolist(), plain(coef[indices]), plain(standardized[indices]), strict=True)
+    heaviest = [dict(zip(("index", "weight", "standardized"), one, strict=True)) for one in found]
     if source is not None:
         reader = own._reader(source, Purpose.PREDICT, format, separator, quoting)
         counts, names = _look_up(indices, reader, progress)

@@ -34,6 +34,9 @@ class Layout(NamedTuple):
         kept = {at for at, role in enumerate(self.roles) if role != "ignore"}
         return kept.union(*self.crossed())
 
+    def positions(self, column: Column) -> list[int]:
+        return positions(column, len(self.names), self.names if self.has_header else ())
+
     def shown(self, at: int) -> Column:
         """How a user would name the column."""
         return self.names[at] if self.has_header else at
@@ -89,6 +92,12 @@ def _roles(
     if features.label is None and "label" in names:
         roles.setdefault(names.index("label"), "label")
     return roles
+
+
+def unnamed(features: Features, layout: Layout) -> list[int]:
+    """The columns that are categories only for want of another role."""
+    given = {at for column in features.category for at in layout.positions(column)}
+    return [at for at in layout.all("category") if layout.names[at] and at not in given]
 
 
 def positions(column: Column, width: int, names: Sequence[str]) -> list[int]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from optax_ext._src.io.sources import Dialect, Source
 from optax_ext._src.io.unfinished import Unfinished
 from optax_ext._src.online import fobos, ftrl, rda, truncation
 from optax_ext._src.sparse.learner import LinearLearner
-from optax_ext._src.sparse.state import LearnerState
+from optax_ext._src.sparse.state import LearnerState, joined, split
 
 # A saved model names its optimizer by the function that builds it.
 OPTIMIZERS: dict[type, Callable[..., Any]] = {
@@ -29,6 +30,13 @@ OPTIMIZERS: dict[type, Callable[..., Any]] = {
     truncation.SimpleTruncation: truncation.simple_truncation,
     truncation.TruncatedGradient: truncation.truncated_gradient,
 }
+
+
+class Origin(NamedTuple):
+    """The file that a model, or the one that it was resumed from, was loaded from."""
+
+    path: Path
+    sha256: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +58,7 @@ class Model:
     _schema: Schema = dataclasses.field(default=Schema(), repr=False)
     _dialect: Dialect = dataclasses.field(default=Dialect(), repr=False)
     _unfinished: Unfinished | None = dataclasses.field(default=None, repr=False)
+    _origin: Origin | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.learner._check_state(self.state)
@@ -81,10 +90,12 @@ class Model:
             **{name: plain(value) for name, value in learner._rule._numeric_settings().items()},
             "loss": learner._loss.given,
             "intercept": learner.intercept,
+            "normalize": learner.normalize,
             "batch_size": learner.batch_size,
             "bits": self.features.bits,
             "header": self._dialect.header,
             **naming.columns(self._schema, self.features),
+            "inferred": naming.inferred(self._schema),
         }
 
     def check_settings(self, **expected: Any) -> None:
@@ -103,6 +114,8 @@ class Model:
                     given = plain(np.asarray(given).astype(hyperparameters[name].dtype))
             elif name in naming.ARGUMENTS:
                 given = naming.resolved(self._schema.layout, name, given)
+                if name == "numeric":  # The inferred ones need not be repeated.
+                    given = naming.resolved(self._schema.layout, name, given + settings["inferred"])
             if given != settings[name]:
                 raise ValueError(
                     f"{name} is {expected[name]!r}, which contradicts the model's "
@@ -116,7 +129,9 @@ class Model:
             raise ValueError(f"There is no model {index} in a learner with num_models={count}.")
 
         def of_state(state: LearnerState) -> LearnerState:
-            return jax.tree.map(lambda array: array[..., index] if array.ndim else array, state)
+            weights, statistics = split(state)
+            picked = jax.tree.map(lambda array: array[..., index] if array.ndim else array, weights)
+            return joined(picked, statistics)
 
         rule = jax.tree.map(lambda v: v[index] if np.ndim(v) else v, self.learner._rule)
         unfinished = self._unfinished
@@ -127,6 +142,7 @@ class Model:
             _schema=self._schema,
             _dialect=self._dialect,
             _unfinished=unfinished and unfinished._replace(before=of_state(unfinished.before)),
+            _origin=self._origin,
         )
 
     def _single(self) -> "Model":

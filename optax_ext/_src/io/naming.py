@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from optax_ext._src.io.features import ROLES, Column, Features
-from optax_ext._src.io.layout import Layout, canonical, positions
+from optax_ext._src.io.layout import Layout, canonical
 from optax_ext._src.io.schema import Schema
 
 ARGUMENTS = (*ROLES, "cross")
@@ -25,13 +25,24 @@ def columns(schema: Schema, features: Features) -> dict[str, Any]:
     }
 
 
+def inferred(schema: Schema) -> list[Column]:
+    """The columns that were taken as numeric without being named."""
+    layout = schema.layout
+    found = (
+        (at for at in layout.all("numeric") if layout.names[at] in schema.inferred)
+        if layout
+        else ()
+    )
+    return _ordered(layout.shown(at) for at in found) if layout else []
+
+
 def resolved(layout: Layout | None, role: str, given: Any) -> Any:
     """One argument of `Features`, as `columns` would give it."""
 
     def shown(column: Column) -> Column:
         if layout is None:  # A namespace.
             return str(column)
-        found = positions(column, len(layout.names), layout.names if layout.has_header else ())
+        found = layout.positions(column)
         return layout.shown(found[0]) if found else canonical(str(column))
 
     own = getattr(Features(**{role: given}), role)

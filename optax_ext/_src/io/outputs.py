@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,6 @@ from optax_ext._src.io.text import STANDARD_INPUT
 
 Target = str | os.PathLike[str]
 Write = Callable[[bytes], Any]
-
-
-def refuse_overwriting(target: Target | None, what: str, others: Iterable[Target | None]) -> None:
-    for other in others:
-        if target is not None and other is not None and _are_one(Path(target), Path(other)):
-            raise ValueError(f"Writing {what} to {target} would destroy a file that this run uses.")
-
-
-def _are_one(a: Path, b: Path) -> bool:
-    if is_stream(a) or is_stream(b):
-        return False
-    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
 
 
 def is_stream(path: Path) -> bool:

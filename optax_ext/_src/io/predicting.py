@@ -1,12 +1,12 @@
 """A model's predictions and scores on new rows."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import familiarity, outputs, saving
+from optax_ext._src.io import familiarity, outputs, protection, saving, shuffling
 from optax_ext._src.io.chunks import Chunk, for_sweep
 from optax_ext._src.io.model import Model
 from optax_ext._src.io.outputs import Target
@@ -14,8 +14,9 @@ from optax_ext._src.io.reading import Reader
 from optax_ext._src.io.schema import Purpose
 from optax_ext._src.io.scores import Evaluation, Scores
 from optax_ext._src.io.sources import Source
-from optax_ext._src.sparse import screening
 from optax_ext._src.sparse.learner import LinearLearner
+
+_LINES_AT_ONCE = 2**14
 
 
 def predictions(learner: LinearLearner, margins: np.ndarray) -> np.ndarray:
@@ -37,13 +38,48 @@ def lines(numbers: np.ndarray, tags: pl.Series | None = None) -> bytes:
     return frame.write_csv(include_header=False, separator="\t", quote_style="never").encode()
 
 
+@contextlib.contextmanager
+def writing(target: Target, learner: LinearLearner, reader: Reader) -> Iterator[outputs.Write]:
+    """Refuses a target that holds anything but predictions, at the start and at the end."""
+    may_have_tags = {file.dialect.kind for file in reader.files} == {"vw"}
+    checked = target, learner.num_models or 1, may_have_tags
+    protection.refuse_inputs(target, "predictions", reader.paths)
+    protection.check_predictions_target(*checked)
+    with outputs.writing(target) as write:
+        yield write
+        protection.check_predictions_target(*checked)
+
+
+@contextlib.contextmanager
+def in_file_order(
+    write: outputs.Write,
+) -> Iterator[Callable[[np.ndarray, np.ndarray | None], None]]:
+    """Takes predictions and, if they are shuffled, their rows' positions."""
+    with contextlib.ExitStack() as stack:
+        file, ordered = None, np.zeros((0, 0))
+
+        def add(numbers: np.ndarray, positions: np.ndarray | None) -> None:
+            nonlocal file, ordered
+            if positions is None:
+                write(lines(numbers))
+                return
+            file = file or stack.enter_context(shuffling.scratch_file())
+            if (size := int(positions.max()) + 1) > len(ordered):
+                ordered = np.memmap(file, numbers.dtype, "r+", shape=(size, numbers.shape[1]))
+            ordered[positions] = numbers
+
+        yield add
+        for start in range(0, len(ordered), _LINES_AT_ONCE):
+            write(lines(np.array(ordered[start : start + _LINES_AT_ONCE])))
+
+
 def _margins(model: Model, reader: Reader, progress: bool) -> Iterator[tuple[Chunk, np.ndarray]]:
     with reader.progress_bar(progress) as bar:
         for at, chunk in enumerate(for_sweep(reader.chunks(bar.update), model.learner)):
             if at == 0:
                 familiarity.check(model, chunk)
             with chunk.places.in_errors():
-                margins = model.learner.predict(model.state, chunk.rows)
+                margins = model.learner._margins(model.state, chunk.rows)
             yield chunk, np.asarray(margins).reshape(len(chunk.rows), -1)
 
 
@@ -62,8 +98,8 @@ def predict(
     """One prediction for each row. It is what `optax-ext predict` calls.
 
     That is a probability for the logistic loss, a mean count for Poisson's, and else the margin.
-    Rows are read as the model's were. Labels are not used, and may be absent or `?`. In a table
-    with a header, so may weights.
+    For a normalised squared loss they are float64. Rows are read as the model's were. Labels are
+    not used, and may be absent or `?`. In a table with a header, so may weights.
 
     Args:
         model: A `Model`, or the path of a saved one.
@@ -88,10 +124,13 @@ def predict(
     reader = own._reader(source, Purpose.PREDICT, format, separator, quoting)
     if tags and (output is None or {file.dialect.kind for file in reader.files} != {"vw"}):
         raise ValueError("Tags come from Vowpal Wabbit's format only, and are written to output.")
-    outputs.refuse_overwriting(output, "predictions", [file.path for file in reader.files])
-    saving.refuse_replacing_a_model(output)
-    found = [np.zeros((0, own.learner.num_models or 1), own.learner.dtype)]
-    with contextlib.nullcontext() if output is None else outputs.writing(output) as write:
+    protection.refuse_inputs(output, "predictions", [own._origin.path] if own._origin else [])
+    found = [np.zeros((0, own.learner.num_models or 1), own.learner._data_dtype)]
+    with (
+        contextlib.nullcontext()
+        if output is None
+        else writing(output, own.learner, reader) as write
+    ):
         for chunk, numbers in _margins(own, reader, progress):
             numbers = numbers if margins else predictions(own.learner, numbers)
             if write:
@@ -113,12 +152,16 @@ def evaluate(
     """The loss and the AUC on labelled rows, with no learning. The arguments are `predict`'s."""
     own = saving.opened(model)
     reader = own._reader(source, Purpose.EVALUATE, format, separator, quoting)
-    scores, labels = Scores(own.learner), screening.Labels(own.learner._loss, own.learner.dtype)
-    for chunk, margins in _margins(own, reader, progress):
+    return scored(own, reader, progress).evaluation()
+
+
+def scored(model: Model, reader: Reader, progress: bool) -> Scores:
+    scores, labels, rows = Scores(model.learner), model.learner._label_check(), 0
+    for chunk, margins in _margins(model, reader, progress):
         with chunk.places.in_errors():
             labels.check(chunk.rows)
         scores.add(margins, chunk.rows.y, chunk.rows.weights)
-    evaluation = scores.evaluation()
-    if not evaluation.rows:
+        rows += len(chunk.rows)
+    if not rows:
         raise ValueError(f"There are no rows in {reader.name}.")
-    return evaluation
+    return scores

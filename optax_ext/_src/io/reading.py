@@ -1,6 +1,7 @@
 """Reads files and frames in bounded blocks."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -18,7 +19,8 @@ _OnProgress = Callable[[float], Any]
 class Reader:
     """Checks every file before the first is read, so that a typing error costs no time.
 
-    `known` and `usual` are a model's: what its files held, and how they were written.
+    `known` and `usual` are a model's: what its files held, and how they were written. With
+    `infers`, the first table's values settle the roles that `features` leaves open.
     """
 
     def __init__(
@@ -29,10 +31,11 @@ class Reader:
         dialect: Dialect,
         known: Schema | None = None,
         usual: Dialect | None = None,
+        infers: bool = False,
     ) -> None:
         if not isinstance(features, Features | None):
             raise TypeError(f"features must be ox.io.Features, got {type(features).__name__}.")
-        self.features, self._purpose = features or Features(), purpose
+        features, self._purpose = features or Features(), purpose
         known, usual = known or Schema(), usual or Dialect()
         self._frame = source if frames.is_frame(source) else None
         if self._frame is not None:
@@ -44,10 +47,19 @@ class Reader:
         self.files = [] if self._frame is not None else sources.files(source, dialect, usual)
         for file in self.files:
             known.check_kind(file.dialect.kind, file.name)
-            sources.check_features(file, self.features)
-        self._finder = ColumnFinder(self.features, known, purpose)
+            sources.check_features(file, features)
+        self.has_only_tables = all(file.dialect.kind == "table" for file in self.files)
+        self._finder = ColumnFinder(features, known, purpose, infers and self.has_only_tables)
         # How the latest file was written, for the model to remember.
         self.dialect = self.files[-1].dialect if self.files else usual
+
+    @property
+    def features(self) -> Features:
+        return self._finder.features
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
 
     @property
     def schema(self) -> Schema:
@@ -78,8 +90,9 @@ class Reader:
 
     def _blocks(self, on_progress: _OnProgress) -> Iterator[Unparsed]:
         if self._frame is not None:
-            header, size = self.dialect.header, self.features.num_features
-            yield from frames.frame_blocks(self._frame, header, self._finder, size, on_progress)
+            yield from frames.frame_blocks(
+                self._frame, self.dialect.header, self._finder, on_progress
+            )
         for file in self.files:
             yield from self._blocks_of(file, on_progress)
 
@@ -90,13 +103,13 @@ class Reader:
         texts = text.blocks(path, block_bytes, on_progress)
         match dialect.format:
             case "parquet":
-                return frames.parquet_blocks(path, dialect.header, finder, size, on_progress)
+                return frames.parquet_blocks(path, dialect.header, finder, on_progress)
             case "libsvm":
                 return (libsvm.chunks(own, file.name, line, purpose, size) for line, own in texts)
             case "vw":
                 return (vw.chunks(own, file.name, line, purpose, features) for line, own in texts)
         found = records.split(texts, file.name, dialect.separators, bool(dialect.quoting))
-        return delimited.blocks(found, file.name, features, dialect.header, finder)
+        return delimited.blocks(found, file.name, dialect.header, finder)
 
 
 def read(
@@ -116,7 +129,8 @@ def read(
         source: A path, a list of paths, or a Polars or pandas `DataFrame`. A name ending in `.gz`
             is gzip, and `"-"` is standard input.
         features: Which columns are what, and the size of the table. A label or weight that is
-            named by a header may be absent, so `Model.features` serves rows to predict on.
+            named by a header may be absent, so `Model.features` serves rows to predict on. No
+            role is inferred here, so that every file is hashed alike.
         format: `"csv"`, `"tsv"`, `"parquet"`, `"libsvm"` or `"vw"`. The default follows each
             file's extension.
         header: Whether the first line of a CSV or TSV file names the columns. If not, a Parquet

@@ -1,15 +1,15 @@
-"""The loop over a run's chunks: learn, score, write predictions, save."""
+"""The loop over a pass's chunks: learn, score, write predictions, save."""
 
-import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
+from tqdm import tqdm
 
 from optax_ext._src.core import checks
-from optax_ext._src.io import outputs, predicting, saving, stored
+from optax_ext._src.io import predicting, protection, saving, shuffling, stored
+from optax_ext._src.io.baseline import LabelOrder
 from optax_ext._src.io.chunks import Chunk, Places, for_sweep, in_periods, in_whole_batches
 from optax_ext._src.io.model import Model
 from optax_ext._src.io.outputs import Target
@@ -18,10 +18,12 @@ from optax_ext._src.io.schema import Purpose
 from optax_ext._src.io.scores import Scores
 from optax_ext._src.io.sources import Source
 from optax_ext._src.io.unfinished import Unfinished
-from optax_ext._src.sparse import screening
+from optax_ext._src.sparse.columns import ColumnSpec
 from optax_ext._src.sparse.learner import LinearLearner
+from optax_ext._src.sparse.normalized import NormalizedLearner
 
 _OVERFLOW = "makes the step overflow: lower the learning rate, or rescale the values"
+_Write = Callable[[np.ndarray, np.ndarray | None], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Options:
     """The arguments that `train` and `resume` share."""
 
     passes: int
+    shuffle: bool
+    seed: int
     holdout: Source | None
     save: Target | None
     save_every: int | None
@@ -38,149 +42,175 @@ class Options:
     def check(self, learner: LinearLearner, reader: Reader) -> None:
         if checks.size("passes", self.passes) > 1:
             reader.refuse_pipes(f"{self.passes} passes read each file {self.passes} times")
+        if checks.size("seed", self.seed, least=0, most=2**63 - 1) and not self.shuffle:
+            raise ValueError("--seed (seed=) needs --shuffle (shuffle=True).")
         if self.save_every is not None:
             checks.size("save_every", self.save_every, most=2**62)
             if self.save is None:
                 raise ValueError("--save-every (save_every=) needs --save (save=).")
         self.refuse_overwriting(reader)
-        outputs.refuse_overwriting(self.predictions, "predictions", [self.save])
-        saving.refuse_replacing_a_model(self.predictions)
+        protection.refuse_other_output(self.predictions, "predictions", self.save)
         if self.save is not None:
             stored.check_savable(learner)
-            saving.check_target(self.save)
 
     def refuse_overwriting(self, reader: Reader) -> None:
-        paths = [file.path for file in reader.files]
-        outputs.refuse_overwriting(self.save, "the model", paths)
-        outputs.refuse_overwriting(self.predictions, "predictions", paths)
+        protection.refuse_inputs(self.save, "the model", reader.paths)
+        protection.refuse_inputs(self.predictions, "predictions", reader.paths)
 
 
-def best_of(losses: np.ndarray | None, failed: np.ndarray) -> int:
+def best_of(losses: np.ndarray | None, failures: list[str | None]) -> int:
     """The lowest loss among the models that skipped no row."""
-    sound = np.flatnonzero(~failed)
+    sound = np.flatnonzero([failure is None for failure in failures])
     return int(sound[0 if losses is None else np.nan_to_num(losses[sound], nan=np.inf).argmin()])
 
 
-class Run:
-    """Takes over the state of `start`, which is unusable afterwards."""
+class _Running(NamedTuple):
+    """A chunk that is being learnt in the background."""
 
-    def __init__(self, start: Model, reader: Reader, options: Options) -> None:
-        self._start, self._reader, self._options = start, reader, options
-        self._learner, self._state = start.learner, start.state
-        self._unfinished: Unfinished | None = None
-        self.first_pass, self.last_pass = Scores(self._learner), Scores(self._learner, False)
+    chunk: Chunk
+    margins: Callable[[], Any]
+    repeated: int  # Its first so many rows are of a batch that is taken up again, and were scored.
+    blind: int  # See `LinearLearner._blind_rows`.
+
+
+class Run:
+    """Trains `start`: a model, whose state is unusable afterwards, or a learner from zeros."""
+
+    def __init__(self, start: Model | LinearLearner, reader: Reader, options: Options) -> None:
+        self._reader, self._options = reader, options
+        resumed = start if isinstance(start, Model) else None
+        self._learner = start.learner if isinstance(start, Model) else start
+        self._state: Any = resumed and resumed.state
+        self._unfinished = resumed._unfinished if resumed else None
+        self._origin = resumed._origin if resumed else None
+        self._labels = self._learner._label_check()
+        self._learnt = 0
+        self.rows = 0  # In a pass.
+        self.first_pass, self.latest_pass = Scores(self._learner), Scores(self._learner)
+        self.order = LabelOrder(self._learner._loss)
         # Where each model of a sweep first overflowed.
         self.failures: list[str | None] = [None] * (self._learner.num_models or 1)
-        self._pass_rows = math.inf
-        # Rows of a batch that is taken up again come before 0, as they have been scored.
-        self._position = -len(start._unfinished.rows) if start._unfinished else 0
 
     @property
     def model(self) -> Model:
         return Model(
             self._learner,
             self._state,
-            self._start.features,
+            self._reader.features,
             _schema=self._reader.schema,
             _dialect=self._reader.dialect,
             _unfinished=self._unfinished,
+            _origin=self._origin,
         )
 
-    @property
-    def failed(self) -> np.ndarray:
-        return np.array([failure is not None for failure in self.failures])
+    def passes(self, write: _Write | None) -> Iterator[int]:
+        """Learns one pass at a time, and yields its number from 1. `write` takes predictions."""
+        options = self._options
+        with self._reader.progress_bar(options.progress, options.passes) as bar:
+            for epoch in range(options.passes):
+                # Only the first pass predicts rows that the model has not seen.
+                self.latest_pass = Scores(self._learner, False) if epoch else self.first_pass
+                self._learn_pass(epoch, None if epoch else write, bar)
+                yield epoch + 1
 
-    def learn(self) -> None:
-        options, batch_size = self._options, self._learner.batch_size
-        period = options.save_every and -(-options.save_every // batch_size) * batch_size
-        labels, learnt = screening.Labels(self._learner._loss, self._learner.dtype), 0
-        if self._start._unfinished:
-            self._state = self._start._unfinished.undone(self._state)
-        with contextlib.ExitStack() as stack:
-            target = options.predictions
-            write = None if target is None else stack.enter_context(outputs.writing(target))
-            bar = stack.enter_context(self._reader.progress_bar(options.progress, options.passes))
-            chunks = for_sweep(
-                in_whole_batches(self._chunks(bar.update), batch_size), self._learner
-            )
-            # One chunk is left to train in the background while the next is read.
-            running: list[tuple[Chunk, Callable[[], Array]]] = []
-            for chunk in in_periods(chunks, period) if period else chunks:
-                if len(chunk.rows) % batch_size:
-                    self._unfinished = Unfinished.of(chunk.rows, self._state)
-                with chunk.places.in_errors():
-                    labels.check(chunk.rows)
-                    self._state, margins = self._learner._start_learning(
-                        self._state, chunk.rows, donate=True
-                    )
-                running.append((chunk, margins))
-                learnt += len(chunk.rows)
-                is_due = period and learnt % period == 0
-                while len(running) > (0 if is_due else 1):
-                    self._record(*running.pop(0), write)
-                if is_due:
-                    self.save(best_of(self.first_pass.losses(), self.failed))
-                bar.set_postfix_str(f"{learnt:,} rows", refresh=False)
-            for last in running:
-                self._record(*last, write)
-
-    def save(self, best: int) -> None:
+    def save(self, model: Model, best: int) -> None:
         if self._options.save is not None:
-            model = self.model
-            saving.save(model.pick(best) if self._learner.num_models else model, self._options.save)
+            saving.write(
+                model.pick(best) if self._learner.num_models else model, self._options.save
+            )
 
-    def _chunks(self, on_progress: Callable[[float], object]) -> Iterator[Chunk]:
-        rows = 0
+    def _learn_pass(self, epoch: int, write: _Write | None, bar: tqdm) -> None:
+        save_every, batch_size = self._options.save_every, self._learner.batch_size
+        period = save_every and -(-save_every // batch_size) * batch_size
+        unfinished, self._unfinished, repeated = self._unfinished, None, 0
+        if unfinished:
+            self._state, repeated = unfinished.undone(self._state), len(unfinished.rows)
+            self._learnt -= self._learnt % batch_size
+        chunks = in_whole_batches(self._chunks(epoch, unfinished, bar.update), batch_size)
+        cut = for_sweep(chunks, self._learner)
+        # One chunk is left to train in the background while the next is read.
+        running: list[_Running] = []
+        for chunk in in_periods(cut, period, self._learnt) if period else cut:
+            running.append(self._start_learning(chunk, repeated))
+            self._learnt, repeated = self._learnt + len(chunk.rows), 0
+            is_due = period and self._learnt % period == 0
+            while len(running) > (0 if is_due else 1):
+                self._record(running.pop(0), write)
+            if is_due:
+                self.save(self.model, best_of(self.first_pass.losses(), self.failures))
+            bar.set_postfix_str(f"{self._learnt:,} rows", refresh=False)
+        for last in running:
+            self._record(last, write)
+
+    def _start_learning(self, chunk: Chunk, repeated: int) -> _Running:
+        learner, rows = self._learner, chunk.rows
+        if len(rows) % learner.batch_size:
+            self._unfinished = Unfinished.of(rows, self._state)
+        with chunk.places.in_errors():
+            self._labels.check(rows)
+            blind = learner._blind_rows(self._state, rows)
+            self._state, margins = learner._start_learning(self._state, rows, donate=True)
+        return _Running(chunk, margins, repeated, blind)
+
+    def _chunks(
+        self, epoch: int, unfinished: Unfinished | None, on_progress: Callable[[float], object]
+    ) -> Iterator[Chunk]:
+        if unfinished:
+            numbers = np.arange(len(unfinished.rows)) + 1
+            places = Places.of("The model's unfinished batch, row", numbers)
+            yield Chunk(
+                unfinished.rows, places, positions=-numbers if self._options.shuffle else None
+            )
+        chunks = self._reader.chunks(on_progress) if epoch else self._first_reading(on_progress)
+        if self._options.shuffle:
+            chunks = shuffling.shuffled(chunks, self._options.seed, epoch)
+        for chunk in chunks:
+            if not epoch:
+                self.order.add(chunk.rows.y)
+            yield Chunk(chunk.rows, chunk.places, positions=chunk.positions)
+
+    def _first_reading(self, on_progress: Callable[[float], object]) -> Iterator[Chunk]:
         for chunk in self._reader.chunks(on_progress):
-            if not rows:
-                self._check_holdout()
-                if own := self._start._unfinished:
-                    numbers = np.arange(len(own.rows)) + 1
-                    yield Chunk(own.rows, Places.of("The model's unfinished batch, row", numbers))
-            rows += len(chunk.rows)
-            yield Chunk(chunk.rows, chunk.places)
-        if not rows:
+            if not self.rows:
+                self._begin(chunk)
+            self.rows += len(chunk.rows)
+            yield chunk
+        if not self.rows:
             raise ValueError(f"There are no rows in {self._reader.name}.")
-        self._pass_rows = rows
-        for _ in range(self._options.passes - 1):
-            yield from self._reader.chunks(on_progress)
 
-    def _check_holdout(self) -> None:
-        """Reads all of it once the columns are known, so that a fault in it costs no training."""
-        if self._options.holdout is not None:
+    def _begin(self, first: Chunk) -> None:
+        """What must wait until the columns are known."""
+        if self._state is None:
+            if isinstance(self._learner, NormalizedLearner) and self._reader.has_only_tables:
+                numeric = first.rows._columns
+                spec = numeric.spec if numeric else ColumnSpec((), ())
+                self._learner = self._learner._for_table(spec)
+            self._state = self._learner.init()
+        if self._options.holdout is not None:  # All of it, so that a fault in it costs no training.
             reader = self.model._reader(self._options.holdout, Purpose.EVALUATE)
             reader.refuse_pipes("Held-out rows are checked before training and scored after it")
             self._options.refuse_overwriting(reader)
-            predicting.evaluate(self.model, self._options.holdout)
+            predicting.scored(self.model, reader, progress=False)
 
-    def _record(
-        self, chunk: Chunk, found: Callable[[], Array], write: outputs.Write | None
-    ) -> None:
-        rows, passes = chunk.rows, self._options.passes
+    def _record(self, running: _Running, write: _Write | None) -> None:
+        chunk, found, repeated, blind = running
+        rows = chunk.rows
         margins = np.asarray(found()).reshape(len(rows), -1)
         self._note_failures(margins, chunk.places)
-
-        def score(scores: Scores, start: float, stop: float) -> np.ndarray:
-            part = slice(*(int(np.clip(at - self._position, 0, len(rows))) for at in (start, stop)))
-            weights = None if rows.weights is None else rows.weights[part]
-            scores.add(margins[part], rows.y[part], weights)
-            return margins[part]
-
-        # Only the first pass predicts rows that the model has not seen.
-        progressive = score(self.first_pass, 0, self._pass_rows)
-        if write and len(progressive):
-            write(predicting.lines(predicting.predictions(self._learner, progressive)))
-        if passes > 1:
-            score(self.last_pass, self._pass_rows * (passes - 1), math.inf)
-        self._position += len(rows)
+        scored = slice(max(repeated, blind), None)
+        weights = None if rows.weights is None else rows.weights[scored]
+        self.latest_pass.add(margins[scored], rows.y[scored], weights)
+        if write and repeated < len(rows):
+            positions = None if chunk.positions is None else chunk.positions[repeated:]
+            write(predicting.predictions(self._learner, margins[repeated:]), positions)
 
     def _note_failures(self, margins: np.ndarray, places: Places) -> None:
         """A sweep goes on while one of its models does."""
         skipped = np.isnan(margins)
         if skipped.any():
             firsts = skipped.argmax(axis=0)
-            new = np.flatnonzero(skipped.any(axis=0) & ~self.failed)
+            new = [at for at in np.flatnonzero(skipped.any(axis=0)) if self.failures[at] is None]
             for model in new:
                 self.failures[model] = places.shown(int(firsts[model]))
-            if self.failed.all():
+            if all(self.failures):
                 raise ValueError(f"{places.shown(int(firsts[new].max()))} {_OVERFLOW}.")

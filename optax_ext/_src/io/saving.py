@@ -1,5 +1,7 @@
 """Models as safetensors files."""
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -9,19 +11,21 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from optax_ext._src.io import outputs, sources, stored
-from optax_ext._src.io.model import Model
+from optax_ext._src.io import outputs, protection, stored
+from optax_ext._src.io.model import Model, Origin
 from optax_ext._src.io.outputs import Target
 
 # The only key of the metadata, since safetensors writes several in a random order.
 _KEY = "optax-ext"
+_written: dict[Path, str] = {}  # The checksum of what this process last saved at each path.
 
 
 def save(model: Model, path: Target) -> None:
     """Saves the optimizer's whole state, its settings and the features' definition.
 
     The file is safetensors, and its size follows the features seen. It takes the place of an
-    earlier one only once it is whole. Of a sweep that `train` returned, the best model is saved.
+    earlier model only once it is whole, and never that of another file. Of a sweep that `train`
+    returned, the best model is saved.
 
     Example:
         >>> import polars as pl, tempfile
@@ -34,27 +38,35 @@ def save(model: Model, path: Target) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"save takes a model and then a path, got {type(model).__name__} first.")
     stored.check_savable(model.learner)
-    check_target(path)
+    with protection.claimed(path):
+        write(model, path)
+
+
+def write(model: Model, path: Target) -> None:
+    """`save`, for a caller that has claimed the path."""
+    protection.check_model_target(path)
+    refuse_lost_update(model, path)
     tensors, settings = stored.taken_apart(model._single())
     header = {"format_version": stored.VERSION, "sha256": _digest(tensors, settings), **settings}
-    with outputs.writing(path) as write:
-        write(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
+    with outputs.writing(path) as write_bytes:
+        write_bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
+    _written[Path(path).resolve()] = header["sha256"]
 
 
-def check_target(target: Target) -> None:
-    path = Path(target)
-    if outputs.is_stream(path):
-        raise ValueError(f"A model is saved in a regular file, which {target} is not.")
-    # As after `--save *.csv`, with the model's name forgotten.
-    if path.is_file() and path.stat().st_size and sources.format_of(path) and not _is_ours(path):
-        raise ValueError(f"{target} looks like data, and is not replaced by a model.")
-    outputs.check_writable(target)
-
-
-def refuse_replacing_a_model(target: Target | None) -> None:
-    path = Path(target or "-")
-    if not outputs.is_stream(path) and path.is_file() and _is_ours(path):
-        raise ValueError(f"Writing predictions to {target} would destroy a saved model.")
+def refuse_lost_update(model: Model, target: Target) -> None:
+    """Between `load` and `save` nothing is claimed, so another process may have saved."""
+    path, origin = Path(target).resolve(), model._origin
+    if origin is None or origin.path != path or not path.exists():
+        return
+    with (
+        contextlib.suppress(safetensors.SafetensorError),
+        safetensors.safe_open(path, "numpy") as file,
+    ):
+        if json.loads(file.metadata()[_KEY])["sha256"] not in (origin.sha256, _written.get(path)):
+            raise ValueError(
+                f"Another run has saved {target} since this model was loaded from it, and its rows "
+                "would be lost. Resume from the file as it is now, or save to another."
+            )
 
 
 def load(path: Target) -> Model:
@@ -64,7 +76,7 @@ def load(path: Target) -> Model:
     """
     if Path(path).is_fifo() or Path(path).is_char_device():
         raise ValueError(f"A model is opened from a regular file, which {path} is not.")
-    is_ours = _is_ours(Path(path))
+    is_ours = protection.is_model(Path(path))
     try:
         with safetensors.safe_open(path, "numpy") as file:
             settings = _settings(file.metadata() or {}, path)
@@ -72,12 +84,13 @@ def load(path: Target) -> Model:
     except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
         fault = "cut short or damaged" if is_ours else "not an optax-ext model, or is cut short"
         raise ValueError(f"{path} is {fault}: {error}.") from None
-    if settings.pop("sha256", None) != _digest(tensors, settings):
+    if (sha256 := settings.pop("sha256", None)) != _digest(tensors, settings):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
     try:
-        return stored.put_together(tensors, settings)
+        model = stored.put_together(tensors, settings)
     except ValueError as error:
         raise ValueError(f"{path} cannot be opened: {error}") from None
+    return dataclasses.replace(model, _origin=Origin(Path(path).resolve(), sha256))
 
 
 def opened(model: Model | Target) -> Model:
@@ -86,18 +99,13 @@ def opened(model: Model | Target) -> Model:
     return model if isinstance(model, Model) else load(model)
 
 
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return f'{{"{_KEY}":'.encode() in file.read(64)
-
-
 def _settings(metadata: dict[str, str], path: Target) -> dict[str, Any]:
     if _KEY not in metadata:
         raise ValueError(f"{path} is a safetensors file, but not an optax-ext model.")
     settings = dict(json.loads(metadata[_KEY]))
     if (version := settings.pop("format_version", None)) is None:
         raise ValueError(f"{path} is damaged: it has no format version.")
-    if version != stored.VERSION:
+    if version not in range(1, stored.VERSION + 1):
         raise ValueError(
             f"{path} has format version {version}, and this optax-ext reads up to version "
             f"{stored.VERSION}: upgrade it."

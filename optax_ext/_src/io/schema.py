@@ -1,14 +1,17 @@
 """What a model's files have been like, so that later ones are read with the same meaning."""
 
 import collections
+import dataclasses
 import enum
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import polars as pl
+
+from optax_ext._src.io import inference, limits
 from optax_ext._src.io import layout as layouts
-from optax_ext._src.io import limits
-from optax_ext._src.io.features import ROLES, Features
+from optax_ext._src.io.features import ROLES, Column, Features
 from optax_ext._src.io.layout import Layout, listed
 
 _DESCRIBED = {"table": "a table", "libsvm": "LIBSVM text", "vw": "Vowpal Wabbit's text"}
@@ -29,6 +32,7 @@ class Schema(NamedTuple):
     kinds: tuple[str, ...] = ()  # Of "table", "libsvm" and "vw", each of which hashes its own way.
     layout: Layout | None = None  # Of the latest table.
     roles: Mapping[str, str] = {}  # Of every column of any table.
+    inferred: tuple[str, ...] = ()  # The columns of numbers whose roles came from their values.
 
     def check_kind(self, kind: str, source: str) -> None:
         if self.kinds and kind not in self.kinds:
@@ -43,14 +47,33 @@ class Schema(NamedTuple):
         if layout is None:
             return self._replace(kinds=kinds)
         roles = {**self.roles, **dict(zip(layout.names, layout.roles, strict=True))}
-        return Schema(kinds, layout, roles)
+        return Schema(kinds, layout, roles, self.inferred)
+
+    def with_categories(self, columns: Sequence[Column]) -> "Schema":
+        """Lets these columns, which must be categories already, hold any value from now on."""
+        names = set()
+        for column in columns:
+            found = (
+                [self.layout.names[at] for at in self.layout.positions(column)]
+                if self.layout
+                else []
+            )
+            name = found[0] if found else layouts.canonical(str(column))
+            if (role := self.roles.get(name, "category")) != "category" or not self.layout:
+                raise ValueError(
+                    f"category names {column!r}, which contradicts the model's role for it, "
+                    f"{role if self.layout else 'none'}. Leave it out, or train anew."
+                )
+            names.add(name)
+        return self._replace(inferred=tuple(name for name in self.inferred if name not in names))
 
 
 class ColumnFinder:
     """Finds the columns in each table of one run: as the model knows them, or else as given."""
 
-    def __init__(self, features: Features, known: Schema, purpose: Purpose) -> None:
-        self._features, self._known, self.purpose = features, known, purpose
+    def __init__(self, features: Features, known: Schema, purpose: Purpose, infers: bool) -> None:
+        self.features, self._known, self.purpose = features, known, purpose
+        self.infers = infers  # Until `infer` has been called.
         self._first: tuple[str, Layout] | None = None
         self.schema, self.is_for_a_model = known, known.layout is not None
 
@@ -58,13 +81,31 @@ class ColumnFinder:
         limits.check_columns(width, source)
         if self._known.layout is None:
             needs_label = self.purpose.needs_label
-            layout = layouts.layout_of(self._features, source, width, header, needs_label)
+            layout = layouts.layout_of(self.features, source, width, header, needs_label)
             self._compare_with_first(source, layout)
         elif header is None:
             layout = self._by_position(self._known.layout, source, width)
         else:
             layout = self._by_name(self._known.layout, source, header)
         self.schema = self.schema.after("table", layout)
+        return layout
+
+    def infer(self, source: str, layout: Layout, sample: pl.DataFrame) -> Layout:
+        """Settles the roles that were not given, from the first rows of the first table."""
+        inferred = inference.roles(sample, layouts.unnamed(self.features, layout))
+        numeric = [
+            at if layout.names.count(layout.names[at]) > 1 else layout.shown(at)
+            for at in sorted(inferred)
+            if inferred[at] == "numeric"
+        ]
+        self.features = dataclasses.replace(
+            self.features, numeric=(*self.features.numeric, *numeric)
+        )
+        roles = tuple(inferred.get(at, role) for at, role in enumerate(layout.roles))
+        layout = layout._replace(roles=roles)
+        names = tuple(layout.names[at] for at in inferred)
+        self.schema = self.schema.after("table", layout)._replace(inferred=names)
+        self.infers, self._first = False, (source, layout)
         return layout
 
     def _compare_with_first(self, source: str, layout: Layout) -> None:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optax_ext._src.io.baseline import LabelSummary
 from optax_ext._src.sparse.learner import LinearLearner
 
 # Margins that share a sign, an exponent and 11 bits count as tied. They differ by under 0.05%.
@@ -36,6 +37,7 @@ class Scores:
         self._loss, self._is_sweep = learner._loss, learner.num_models is not None
         models = learner.num_models or 1
         self._rows, self._total_loss, self._total_weight = 0, np.zeros(models), 0.0
+        self.labels = LabelSummary(self._loss)
         ranked = models if with_auc and self._loss.binary else 0
         # A page holds the bins of one sign and exponent. Only the few that occur are kept.
         self._pages = np.zeros(0, np.int64)
@@ -45,6 +47,7 @@ class Scores:
         """`margins` has shape `(rows, num_models)`. A NaN spoils its model's scores."""
         weights = np.ones(len(y)) if weights is None else weights.astype(float)
         self._rows += len(y)
+        self.labels.add(y, weights)
         self._total_weight += float(weights.sum())
         with np.errstate(over="ignore", invalid="ignore"):
             losses = self._loss.value(margins.astype(float), y[:, None])

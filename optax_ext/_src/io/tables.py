@@ -1,15 +1,18 @@
 """A table's cells as hashed rows."""
 
+import shlex
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import buckets, cells, terms
+from optax_ext._src.io import buckets, cells, inference, terms
 from optax_ext._src.io.chunks import Chunk, Places, Unparsed
 from optax_ext._src.io.layout import Layout
-from optax_ext._src.io.schema import Purpose
+from optax_ext._src.io.schema import ColumnFinder, Purpose
 from optax_ext._src.io.terms import Term
+from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns
 from optax_ext._src.sparse.rows import RowError, SparseRows, refuse
 
 _MOST_FEATURES = 2**22  # Hashed at a time.
@@ -18,8 +21,14 @@ _MOST_FEATURES = 2**22  # Hashed at a time.
 class Hasher:
     """Turns frames of one layout into chunks. Any thread may use it."""
 
-    def __init__(self, layout: Layout, purpose: Purpose, num_features: int) -> None:
-        self.layout, self.purpose, self._num_features = layout, purpose, num_features
+    def __init__(self, layout: Layout, finder: ColumnFinder) -> None:
+        self.layout, self.purpose = layout, finder.purpose
+        self._num_features, self._is_for_a_model = (
+            finder.features.num_features,
+            finder.is_for_a_model,
+        )
+        self._inferred = set(finder.schema.inferred)
+        self._integers = [at for at in layout.all("category") if layout.names[at] in self._inferred]
         self._crosses = layout.crossed()
         self._alone = [at for role in ("category", "numeric", "bucket") for at in layout.all(role)]
         needed = dict.fromkeys([*self._alone, *(at for cross in self._crosses for at in cross)])
@@ -30,15 +39,28 @@ class Hasher:
         # Of the empty text: a numeric column's one feature, and in another a cell that is none.
         hashes = (terms.xxh3(pl.lit(""), self._seeds[at]).alias(str(at)) for at in needed)
         self._empty = dict(zip(needed, pl.select(hashes).to_numpy().ravel(), strict=True))
-        self._has_values = "numeric" in layout.roles
+        self._numeric = layout.all("numeric")
+        place = {at: place for place, at in enumerate(self._numeric)}
+        factors = [tuple(place[at] for at in cross if at in place) for cross in self._crosses]
+        indices = (int(self._empty[at]) % self._num_features for at in self._numeric)
+        self._spec = ColumnSpec(tuple(indices), tuple(filter(None, factors)))
+        is_category = [at not in place for at in self._alone] + [not cross for cross in factors]
+        self._numeric_first = np.argsort(is_category, kind="stable")
 
-    def chunks(self, frame: pl.DataFrame, places: Places, is_clean: bool = False) -> Unparsed:
-        """Each column of `frame` is named by its position in the layout, and may be left out."""
+    def chunks(
+        self, frame: pl.DataFrame, places: Places, is_clean: bool = False, has_points: bool = True
+    ) -> Unparsed:
+        """Each column of `frame` is named by its position in the layout, and may be left out.
+
+        A reader that has seen the text may know that it `is_clean`, and has no decimal points.
+        """
         size = max(_MOST_FEATURES // max(len(self._alone) + len(self._crosses), 1), 1)
         for start in range(0, len(places.numbers), size):
             own = places.cut(slice(start, start + size))
             with own.in_errors():
                 chunk = self._chunk(frame.slice(start, size), own, is_clean)
+            if self._integers and (has_points or not is_clean):
+                self._check_integers(frame.slice(start, size), own)
             yield chunk
 
     def _chunk(self, frame: pl.DataFrame, places: Places, is_clean: bool) -> Chunk:
@@ -50,13 +72,18 @@ class Hasher:
         found += [terms.crossed([of_column[at] for at in cross]) for cross in self._crosses]
 
         indices = np.empty((len(found), len(places.numbers)), np.int32)
-        values = np.ones(indices.shape) if self._has_values else None
+        values = np.ones(indices.shape) if self._numeric else None
         for at, term in enumerate(found):
             term.indices(self._num_features, out=indices[at])
             if values is not None and term.values is not None:
                 values[at] = term.values
         values = None if values is None else values.T
         rows = SparseRows.from_indices(indices.T, y, values=values, weights=weights)
+        if self._numeric:
+            numbers = np.array([of_column[at].values for at in self._numeric]).T
+            rows = rows._with_columns(
+                NumericColumns(self._spec, numbers, indices[self._numeric_first].T)
+            )
         return Chunk(rows._hashed_into(self._num_features), places, found)
 
     def _required(self, frame: pl.DataFrame, role: str) -> np.ndarray | None:
@@ -84,7 +111,13 @@ class Hasher:
 
     def _number_term(self, column: pl.Series, at: int) -> Term:
         what, name = f"column {self.layout.shown(at)!r}", self._name(at)
-        numbers = cells.numbers(column, what)
+        remedy = ""
+        if self.layout.names[at] in self._inferred:
+            remedy = (
+                ". The column was taken as numeric for its fractional values: mend the cell or "
+                f"leave it empty, or train {self._anew}with {self._flag('category', at)}"
+            )
+        numbers = cells.numbers(column, what, remedy)
         if self.layout.roles[at] == "bucket":
             refuse(np.isinf(numbers), numbers, "has the value {}, which no bucket holds")
             return buckets.bucketed(numbers, name, self._seeds[at])
@@ -92,6 +125,29 @@ class Hasher:
         return Term(
             hashes, numbers, lambda rows: pl.repeat(name, len(rows), eager=True), ~np.isnan(numbers)
         )
+
+    def _check_integers(self, frame: pl.DataFrame, places: Places) -> None:
+        """A fraction shows that a column which began with integers may be a measurement."""
+        if found := inference.first_fraction(frame, self._integers):
+            row, at = found
+            cell = frame[str(at)].cast(pl.String)[row].strip()[:60]
+            message = (
+                f"{places.shown(row)} has {cell} in column {self.layout.shown(at)!r}, which was "
+                "taken as a category since its first rows had no fractional value. If it is a "
+                f"measurement, train {self._anew}with {self._flag('numeric', at)}. If not, train "
+                f"with {self._flag('category', at)}."
+            )
+            if self.purpose is Purpose.LEARN:
+                raise ValueError(message)
+            self._integers = [other for other in self._integers if other != at]  # Once is enough.
+            warnings.warn(message, stacklevel=2)
+
+    @property
+    def _anew(self) -> str:
+        return "anew " if self._is_for_a_model else ""
+
+    def _flag(self, role: str, at: int) -> str:
+        return f"--{role} {shlex.quote(str(self.layout.shown(at)))} ({role}=)"
 
     def _name(self, at: int) -> str:
         return self.layout.names[at] if self.layout.has_header else f"column {at}"

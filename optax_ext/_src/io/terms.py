@@ -42,7 +42,7 @@ def hashes_of(texts: pl.Series, seed: int = 0) -> np.ndarray:
     return texts.to_frame("text").select(xxh3(pl.first(), seed)).to_series().to_numpy()
 
 
-def _mixed(hashes: np.ndarray) -> np.ndarray:
+def mixed(hashes: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser (Steele, Lea and Flood, 2014, with Stafford's constants)."""
     hashes = (hashes ^ hashes >> 30) * 0xBF58476D1CE4E5B9
     hashes = (hashes ^ hashes >> 27) * 0x94D049BB133111EB
@@ -61,5 +61,5 @@ def crossed(terms: Sequence[Term]) -> Term:
 
     with np.errstate(over="ignore", invalid="ignore"):  # Refused later, with the line.
         values = joined(np.multiply, [term.values for term in terms])
-    hashes = _mixed(functools.reduce(np.add, (_mixed(term.hashes) for term in terms)))
+    hashes = mixed(functools.reduce(np.add, (mixed(term.hashes) for term in terms)))
     return Term(hashes, values, names, joined(np.logical_and, [term.present for term in terms]))

@@ -1,28 +1,31 @@
 """Takes back a short last batch, so that a resumed run fills it as an unbroken one would."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from optax_ext._src.sparse.rows import SparseRows
-from optax_ext._src.sparse.state import LearnerState
+from optax_ext._src.sparse.state import LearnerState, map_features
 
 
 class Unfinished(NamedTuple):
     rows: SparseRows
-    before: LearnerState  # Its table has only the features of `rows`, by rising index.
+    before: Any  # A state with only the features of `rows`, by rising index.
 
     @classmethod
-    def of(cls, rows: SparseRows, state: LearnerState) -> "Unfinished":
+    def of(cls, rows: SparseRows, state: Any) -> "Unfinished":
         """Before `state` learns from `rows`."""
-        touched = state._replace(table=state.table[np.unique(rows._indices)])
-        return cls(rows, jax.tree.map(np.array, touched))
+        touched = np.unique(rows._indices)
+        return cls(rows, jax.tree.map(np.array, map_features(lambda array: array[touched], state)))
 
-    def undone(self, state: LearnerState) -> LearnerState:
-        table = state.table.at[np.unique(self.rows._indices)].set(self.before.table)
-        return jax.tree.map(jnp.array, self.before._replace(table=None))._replace(table=table)  # type: ignore[arg-type]
+    def undone(self, state: Any) -> Any:
+        def restored(before: Array, now: Array) -> Array:
+            return jnp.asarray(now).at[np.unique(self.rows._indices)].set(before)
+
+        return map_features(restored, jax.tree.map(jnp.array, self.before), state)
 
     def led_to(self, state: LearnerState) -> bool:
         """False once the user has put a state that learnt on in its place."""

@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     rows: int
     axes: tuple[str, ...] = ()  # Those of the mesh that the table is split over, if it is.
     is_marked: bool = False  # Whether XLA is asked to compile the loop as one kernel.
+    is_damped: bool = False  # Whether steps are those of `damping.py`, and not the textbook's.
 
     def kernel(self, loop: Callable[[], Any]) -> Any:
         return xla_cpu.marked(loop) if self.is_marked else loop()
@@ -85,6 +86,7 @@ class Planner(NamedTuple):
     itemsize: int
     bytes_per_feature: int
     on_mesh: bool = False
+    is_damped: bool = False
 
     @property
     def _fused_entries(self) -> int:
@@ -120,7 +122,7 @@ class Planner(NamedTuple):
         capacity = -(-capacity // tile) * tile
         entries = max(xla_cpu.BLOCK_BYTES // self.itemsize, capacity)
         rows = max(_BLOCK_ROWS // self.batch_size, 1) * self.batch_size
-        return Plan(self.batch_size, tile, capacity, entries, rows, is_marked=is_marked)
+        return Plan(self.batch_size, tile, capacity, entries, rows, (), is_marked, self.is_damped)
 
 
 def spans(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan, Block]]:

@@ -15,6 +15,7 @@ from optax_ext._src.core.leafwise import cast_floats
 from optax_ext._src.core.rule import Rule
 from optax_ext._src.sparse import laziness, losses, sharded
 from optax_ext._src.sparse.learner import LinearLearner
+from optax_ext._src.sparse.normalized import NormalizedLearner
 
 _MOST_BATCH = 2**20
 
@@ -42,6 +43,7 @@ def linear_learner(
     num_models: int | None = None,
     dtype: Any = jnp.float32,
     mesh: Mesh | None = None,
+    normalize: bool = False,
 ) -> LinearLearner:
     """A linear model in which a row costs its own features, whatever the size of the table.
 
@@ -62,6 +64,9 @@ def linear_learner(
         mesh: Splits the table by feature over all of this `jax.sharding.Mesh`, whose size must
             divide `num_features`. Each of its processes then passes its own rows to `learn` and
             `predict`, and gets their margins. The stream takes one row from each in turn.
+        normalize: Makes learning independent of the units of each feature and of a regression's
+            labels. Steps are then damped so that they do not overshoot, and a batch sums its
+            rows' gradients. Weights and margins are still in your units. Not with `mesh`.
 
     Example:
         >>> rows = ox.SparseRows.from_indices([[0, 2], [1, -1]], y=[1, 0])
@@ -92,9 +97,14 @@ def linear_learner(
     num_features = checks.size("num_features", num_features)
     if mesh is not None:
         sharded.check_mesh(mesh, num_features)
+        if normalize:
+            raise ValueError(
+                "normalize=True keeps its statistics on one device, so it cannot have a mesh: "
+                "scale the values and labels yourself."
+            )
     if not type(rule).__module__.startswith("optax_ext."):  # Ours are held to it by their tests.
         laziness.check(rule, () if num_models is None else (num_models,), bool(intercept))
-    return LinearLearner(
+    return (NormalizedLearner if normalize else LinearLearner)(
         num_features=num_features,
         intercept=bool(intercept),
         batch_size=checks.size("batch_size", batch_size, most=_MOST_BATCH),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,18 @@ from optax_ext._src.core import checks
 from optax_ext._src.core.linalg import explicit_sharding
 from optax_ext._src.core.rule import Rule
 from optax_ext._src.sparse import blocks, loop, losses, screening, sharded
+from optax_ext._src.sparse.blocks import Block, Plan
 from optax_ext._src.sparse.routing import Router
 from optax_ext._src.sparse.rows import SparseRows
-from optax_ext._src.sparse.state import LearnerState
+from optax_ext._src.sparse.state import LearnerState, NormalizedState, split
 
 _PREDICTED_TOGETHER = 256  # Rows that are planned as one step on a mesh.
+
+
+class Coefficients(NamedTuple):
+    coef: Any  # In the user's units, as is `intercept`.
+    intercept: Any
+    standardized: Any  # The weights that are learnt and penalised.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +40,7 @@ class LinearLearner:
     _rule: Rule = dataclasses.field(repr=False)
     _loss: losses.Loss = dataclasses.field(repr=False)
     mesh: Mesh | None = None
+    normalize: ClassVar[bool] = False
 
     def init(self, coef: Any = None, intercept: Any = None) -> LearnerState:
         """A state that starts from exactly these weights, or from zeros.
@@ -68,15 +76,34 @@ class LinearLearner:
             donate: Reuses the table instead of copying it. `state` is unusable afterwards.
         """
         state, margins = self._start_learning(state, rows, donate)
-        return state, margins()
+        return state, self._on_device(margins())
+
+    def predict(self, state: LearnerState, rows: SparseRows) -> Array:
+        """The margins `x·coef + intercept + base_margin`. Inside a trace, a bad row's is NaN."""
+        return self._on_device(self._margins(state, rows))
+
+    def params(self, state: LearnerState) -> tuple[Array, Array]:
+        """`(coef, intercept)`, with every weight caught up. Without an intercept, that is 0.
+
+        With `normalize`, they are in the units of the rows as they were given.
+        """
+        return self._learnt_weights(state)
+
+    def _learnt_weights(self, state: LearnerState) -> tuple[Array, Array]:
+        self._check_state(state)
+        return loop.read_params(self._rule, split(state)[0])
 
     def _start_learning(
         self, state: LearnerState, rows: SparseRows, donate: bool
-    ) -> tuple[LearnerState, Callable[[], Array]]:
-        """`learn`, which runs in the background until the margins are asked for."""
+    ) -> tuple[LearnerState, Callable[[], Any]]:
+        """`learn`, which runs in the background until the margins are asked for, on the host."""
         if self.mesh is not None:
             return self._learn_on_mesh(self.mesh, state, rows, donate)
-        rows = self._labelled(self._checked_rows(state, rows))
+        return self._learn_rows(state, self._labelled(self._checked_rows(state, rows)), donate)
+
+    def _learn_rows(
+        self, state: Any, rows: SparseRows, donate: bool
+    ) -> tuple[Any, Callable[[], Any]]:
         planner = self._planner(self.batch_size)
         if not donate and not checks.is_traced(state, rows, self._rule):
             state = _copied(state)  # Under `jit` this is a tracer, even of a concrete state.
@@ -84,33 +111,61 @@ class LinearLearner:
             longest_step = min(rows._longest * self.batch_size, len(rows._indices))
             plan = planner.plan(int(planner.level(np.array(longest_step))))
             span = blocks.whole(rows, plan, self.dtype)
-            state, found = loop.learn_span_traced(self._loss, plan, self._rule, state, span)
+            state, found = self._learn_span(plan, state, span, is_traced=True)
             return state, lambda: found[: len(rows)]
         margins = []
         for plan, span in blocks.spans(rows, planner, self.dtype):
-            state, found = loop.learn_span(self._loss, plan, self._rule, state, span)
+            state, found = self._learn_span(plan, state, span, is_traced=False)
             margins.append((found, slice(span.size)))
         return state, lambda: self._joined(margins)
 
-    def predict(self, state: LearnerState, rows: SparseRows) -> Array:
-        """The margins `x·coef + intercept + base_margin`. Inside a trace, a bad row's is NaN."""
+    def _learn_span(
+        self, plan: Plan, state: Any, span: Block, is_traced: bool
+    ) -> tuple[Any, Array]:
+        learn = loop.learn_span_traced if is_traced else loop.learn_span
+        return learn(self._loss, plan, self._rule, state, span)
+
+    def _margins(self, state: LearnerState, rows: SparseRows) -> Any:
+        """`predict`, on the host."""
         if self.mesh is not None:
             return self._predict_on_mesh(self.mesh, state, rows)
-        rows, planner = _unlabelled(self._checked_rows(state, rows)), self._planner(1)
+        return self._predict_rows(state, _unlabelled(self._checked_rows(state, rows)))
+
+    def _predict_rows(self, state: Any, rows: SparseRows) -> Any:
+        planner = self._planner(1)
         if checks.is_traced(state, rows, self._rule):
             span = blocks.whole(rows, plan := planner.plan(0), self.dtype)
-            return loop.predict_traced(plan, self._rule, state, span)[: len(rows)]
+            return self._predict_span(plan, state, span, is_traced=True)[: len(rows)]
         return self._joined(
             [
-                (loop.predict_span(plan, self._rule, state, span), slice(span.size))
+                (self._predict_span(plan, state, span, is_traced=False), slice(span.size))
                 for plan, span in blocks.spans(rows, planner, self.dtype)
             ]
         )
 
-    def params(self, state: LearnerState) -> tuple[Array, Array]:
-        """`(coef, intercept)`, with every weight caught up. Without an intercept, that is 0."""
-        self._check_state(state)
-        return loop.read_params(self._rule, state)
+    def _predict_span(self, plan: Plan, state: Any, span: Block, is_traced: bool) -> Array:
+        predict = loop.predict_traced if is_traced else loop.predict_span
+        return predict(plan, self._rule, state, span)
+
+    def _coefficients(self, state: LearnerState) -> Coefficients:
+        coef, intercept = self.params(state)
+        return Coefficients(coef, intercept, coef)
+
+    def _blind_rows(self, state: LearnerState, rows: SparseRows) -> int:
+        """How many of the first rows are predicted before the labels' units are known."""
+        return 0
+
+    @property
+    def _data_dtype(self) -> np.dtype:
+        """That in which labels must be usable, and in which margins reach the host."""
+        return self.dtype
+
+    def _on_device(self, margins: Any) -> Array:
+        return (
+            margins
+            if checks.is_traced(margins)
+            else jax.device_put(margins.astype(self.dtype, copy=False))
+        )
 
     def _learn_on_mesh(
         self, mesh: Mesh, state: LearnerState, rows: SparseRows, donate: bool
@@ -188,6 +243,8 @@ class LinearLearner:
         return array[..., None] if self._models and array.shape == shape else array
 
     def _check_state(self, state: LearnerState) -> None:
+        if isinstance(state, NormalizedState):
+            raise ValueError("state is another learner's: it has normalize=True, and this has not.")
         if not isinstance(state, LearnerState):
             raise TypeError(f"state must come from learner.init(), got {type(state).__name__}.")
         found = (state.table.shape, state.table.dtype, state.intercept is not None)
@@ -200,6 +257,13 @@ class LinearLearner:
             )
 
     def _checked_rows(self, state: LearnerState, rows: SparseRows) -> SparseRows:
+        self._check_arguments(state, rows)
+        if not checks.is_traced(rows):
+            rows, bounds = jax.tree.map(np.asarray, rows), rows._bounds
+            screening.check_features(rows, bounds, self.num_features, self.dtype)
+        return rows
+
+    def _check_arguments(self, state: LearnerState, rows: SparseRows) -> None:
         self._check_state(state)
         if self.mesh is None and explicit_sharding(state.table):
             raise ValueError(
@@ -216,26 +280,25 @@ class LinearLearner:
                 f"rows were hashed into {rows._table_size:,} features, but the learner has "
                 f"{self.num_features:,}: read them with the Features that trained the model."
             )
-        if not checks.is_traced(rows):
-            rows, bounds = jax.tree.map(np.asarray, rows), rows._bounds
-            screening.check_features(rows, bounds, self.num_features, self.dtype)
-        return rows
 
     def _labelled(self, rows: SparseRows) -> SparseRows:
         if rows.y is None:
             raise ValueError("learn needs labels: pass y when you build the SparseRows.")
         if not checks.is_traced(rows):
-            screening.Labels(self._loss, self.dtype).check(rows)
+            self._label_check().check(rows)
         return rows
 
-    def _joined(self, margins: list[tuple[Array, Any]]) -> Array:
+    def _label_check(self) -> screening.Labels:
+        return screening.Labels(self._loss, self.dtype, self._data_dtype)
+
+    def _joined(self, margins: list[tuple[Array, Any]]) -> Any:
         """Takes each span's margins, and which of them are those of the caller's rows."""
         empty = np.zeros((0, *self._models), self.dtype)
         if checks.is_traced(margins):  # From a tracer that a schedule or a loss closes over.
             return jnp.concatenate([empty, *(found[own] for found, own in margins)])
         # On the host, since JAX would compile a concatenation for each new length.
         parts = (np.asarray(found)[own] for found, own in margins)
-        return jax.device_put(np.concatenate([empty, *parts]))
+        return np.concatenate([empty, *parts])
 
 
 def _unlabelled(rows: SparseRows) -> SparseRows:

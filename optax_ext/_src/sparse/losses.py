@@ -13,6 +13,8 @@ from jax import Array
 class Loss(NamedTuple):
     slope: Callable[[Array, Array], Array]  # d loss / d margin, for the loop.
     value: Callable[[np.ndarray, np.ndarray], np.ndarray]  # For summaries, on the host.
+    # At least d slope / d margin near the margin, for a damped step.
+    curvature: Callable[[Array, Array], Array]
     accepts: Callable[[Any], Any]  # Which finite labels it takes.
     labels: str  # The same in words.
     binary: bool = False
@@ -27,25 +29,39 @@ def _sign(label: Any) -> Any:
     return (label > 0).astype(label.dtype) * 2 - 1
 
 
+def _logistic_slope(margin: Array, label: Array) -> Array:
+    # Not sigmoid(m) − y, which cancels to 0 on a confident positive.
+    return -_sign(label) * jax.nn.sigmoid(-_sign(label) * margin)
+
+
+def _hinge_slope(margin: Array, label: Array) -> Array:
+    return jnp.where(_sign(label) * margin < 1, -_sign(label), 0)
+
+
 _BINARY = (lambda y: (y == 0) | (abs(y) == 1), "0 and 1, or -1 and +1", True)
 _ANY = (lambda y: y == y, "any number")
 
 _LOSSES = {
     "logistic": Loss(
-        # Not sigmoid(m) − y, which cancels to 0 on a confident positive.
-        lambda m, y: -_sign(y) * jax.nn.sigmoid(-_sign(y) * m),
+        _logistic_slope,
         lambda m, y: np.logaddexp(0, -_sign(y) * m),
+        # With the slope's size as its curvature, no batch moves a margin by more than 1.
+        lambda m, y: jnp.abs(_logistic_slope(m, y)),
         *_BINARY,
     ),
     "hinge": Loss(
-        lambda m, y: jnp.where(_sign(y) * m < 1, -_sign(y), 0),
+        _hinge_slope,
         lambda m, y: np.maximum(0, 1 - _sign(y) * m),
+        lambda m, y: jnp.abs(_hinge_slope(m, y)),
         *_BINARY,
     ),
-    "squared": Loss(lambda m, y: m - y, lambda m, y: (m - y) ** 2 / 2, *_ANY),
+    "squared": Loss(
+        lambda m, y: m - y, lambda m, y: (m - y) ** 2 / 2, lambda m, y: jnp.ones_like(m), *_ANY
+    ),
     "poisson": Loss(
         lambda m, y: jnp.exp(m) - y,
         lambda m, y: np.exp(m) - y * m,
+        lambda m, y: jnp.maximum(jnp.exp(m), y),  # The most on the way to the minimum.
         lambda y: y >= 0,
         "counts of at least 0",
     ),
@@ -63,6 +79,17 @@ class _Slope:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Curvature:
+    """The second derivative or, as at a kink, the slope's size where that is larger."""
+
+    slope: _Slope
+
+    def __call__(self, margin: Array, label: Array) -> Array:
+        slope, second = jax.jvp(lambda m: self.slope(m, label), [margin], [jnp.ones_like(margin)])
+        return jnp.fmax(jnp.abs(slope), jnp.abs(second))
+
+
+@dataclasses.dataclass(frozen=True)
 class _Value:
     loss: Callable[[Array, Array], Array]
 
@@ -72,7 +99,7 @@ class _Value:
 
 def resolve(loss: str | Callable[[Array, Array], Array]) -> Loss:
     if callable(loss):
-        return Loss(_Slope(loss), _Value(loss), *_ANY, given=loss)
+        return Loss(_Slope(loss), _Value(loss), _Curvature(_Slope(loss)), *_ANY, given=loss)
     if not isinstance(loss, str) or loss not in _LOSSES:
         raise ValueError(
             f"loss must be one of {', '.join(sorted(_LOSSES))} or a function (margin, label), "

@@ -9,7 +9,8 @@ import numpy as np
 
 from optax_ext._src.core.checks import is_traced
 from optax_ext._src.core.nodes import pytree_node
-from optax_ext._src.sparse import repeats
+from optax_ext._src.sparse import columns, repeats
+from optax_ext._src.sparse.columns import NumericColumns
 
 _MOST = 2**31 - 2  # Indices and offsets are int32, and one value is kept to mean "no feature".
 
@@ -74,6 +75,8 @@ class SparseRows:
     base_margins: Any = None
     # What the constructor's checks found, which spares `learn` three passes over the entries.
     _bounds: Bounds | None = dataclasses.field(default=None, metadata={"transient": True})
+    # Of rows from a table that has some. They stay on the host, in float64.
+    _columns: NumericColumns | None = dataclasses.field(default=None, metadata={"transient": True})
 
     @classmethod
     def from_indices(
@@ -180,6 +183,9 @@ class SparseRows:
     def _hashed_into(self, table_size: int) -> Self:
         return dataclasses.replace(self, _table_size=table_size)
 
+    def _with_columns(self, numeric: NumericColumns | None) -> Self:
+        return dataclasses.replace(self, _columns=numeric)
+
     def __len__(self) -> int:
         return self._offsets.shape[-1] - 1
 
@@ -190,9 +196,17 @@ class SparseRows:
             raise TypeError("SparseRows cannot be cut inside a trace: cut them before the call.")
         start, stop, _ = rows.indices(len(self))
         offsets = np.asarray(self._offsets)[start : max(start, stop) + 1]
-        entries, rows = slice(int(offsets[0]), int(offsets[-1])), slice(start, stop)
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        return self._part(slice(start, stop), entries, offsets - offsets[0])
 
-        def cut(array: Any, part: slice) -> Any:
+    def _take(self, rows: np.ndarray) -> Self:
+        """The concrete rows at these positions."""
+        lengths = np.diff(self._offsets)[rows]
+        offsets = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
+        return self._part(rows, repeats.ranges(self._offsets[rows], lengths), offsets)
+
+    def _part(self, rows: Any, entries: Any, offsets: np.ndarray) -> Self:
+        def cut(array: Any, part: Any) -> Any:
             return (
                 None if array is None else (array if is_traced(array) else np.asarray(array))[part]
             )
@@ -200,13 +214,14 @@ class SparseRows:
         return type(self)(
             cut(self._indices, entries),
             cut(self._values, entries),
-            offsets - offsets[0],
+            offsets,
             cut(self.y, rows),
             cut(self.weights, rows),
             self._longest,
             self._table_size,
             cut(self.base_margins, rows),
             self._bounds,
+            self._columns and self._columns.take(rows),
         )
 
     def __repr__(self) -> str:
@@ -227,6 +242,7 @@ def concatenate(chunks: Sequence[SparseRows]) -> SparseRows:
 
     entries, sizes = [len(chunk._indices) for chunk in chunks], [len(chunk) for chunk in chunks]
     lengths = np.concatenate([[0], *(np.diff(chunk._offsets) for chunk in chunks)])
+    numeric = [chunk._columns for chunk in chunks if chunk._columns]
     return SparseRows(
         np.concatenate([chunk._indices for chunk in chunks]),
         joined([chunk._values for chunk in chunks], entries),
@@ -236,6 +252,7 @@ def concatenate(chunks: Sequence[SparseRows]) -> SparseRows:
         max(chunk._longest for chunk in chunks),
         chunks[0]._table_size,
         joined([chunk.base_margins for chunk in chunks], sizes, default=0),
+        _columns=columns.concatenate(numeric) if len(numeric) == len(chunks) else None,
     )
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_ext._src.sparse.blocks import Block
+from optax_ext._src.sparse.blocks import Block, rows_of_entries
 from optax_ext._src.sparse.losses import Loss
 from optax_ext._src.sparse.rows import Bounds, SparseRows, refuse
 
@@ -39,11 +39,30 @@ def check_features(rows: SparseRows, bounds: Bounds | None, num_features: int, d
         _refuse_large("base margin", rows.base_margins, dtype)
 
 
+def check_numbers(numbers: np.ndarray) -> None:
+    """Of a table's numeric columns, whose moments are summed in float64."""
+    fault = "has the value {}, whose square is not finite in float64: rescale it"
+    _refuse_cells(np.abs(numbers) > _largest(np.float64), numbers, fault)
+
+
+def check_scores(scores: np.ndarray, numbers: np.ndarray, dtype: Any) -> None:
+    """Of the same numbers, standardised."""
+    fault = (
+        f"has the value {{}}, over {_largest(dtype):.0e} standard deviations from its column's mean"
+    )
+    _refuse_cells(np.abs(scores) > _largest(dtype), numbers, fault)
+
+
+def _refuse_cells(bad: np.ndarray, numbers: np.ndarray, fault: str) -> None:
+    if bad.any():
+        refuse(bad.ravel(), numbers.ravel(), fault, np.arange(len(bad) + 1) * bad.shape[1])
+
+
 class Labels:
     """Checks the labels and weights of one stream, chunk by chunk."""
 
-    def __init__(self, loss: Loss, dtype: Any) -> None:
-        self._loss, self._dtype = loss, dtype
+    def __init__(self, loss: Loss, dtype: Any, label_dtype: Any) -> None:
+        self._loss, self._dtype, self._label_dtype = loss, dtype, label_dtype
         self._negative: float | None = None
 
     def check(self, rows: SparseRows) -> None:
@@ -51,7 +70,7 @@ class Labels:
         refuse(~loss.accepts(y), y, f"has the label {{}}, but this loss takes {loss.labels}")
         if loss.binary:
             self._check_one_negative_class(y)
-        _refuse_large("label", y, self._dtype)
+        _refuse_large("label", y, self._label_dtype)
         if rows.weights is not None:
             refuse(rows.weights < 0, rows.weights, "has the negative weight {}")
             _refuse_large("weight", rows.weights, self._dtype)
@@ -83,6 +102,13 @@ def screened_weights(block: Block, loss: Loss) -> Block:
     usable = loss.accepts(block.y) & (abs(block.y) <= largest)
     usable &= (block.weights >= 0) & (block.weights <= largest)
     return block._replace(weights=jnp.where(usable, block.weights, jnp.nan))
+
+
+def valid_rows(span: Block, loss: Loss, num_features: int) -> Array:
+    """Which rows screening leaves unspoilt."""
+    screened = screened_weights(screened_entries(span, num_features), loss)
+    of_rows = screened.weights + (0 if span.base_margins is None else screened.base_margins)
+    return ~jnp.isnan(of_rows.at[rows_of_entries(span)].add(0 * screened.values, mode="drop"))
 
 
 def is_invalid(screened: Block, row: Array) -> Array:

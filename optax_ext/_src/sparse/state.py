@@ -1,6 +1,7 @@
 """The sparse learner's state."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,51 @@ class LearnerState(NamedTuple):
     num_rows: Array  # Rows given to `learn` since `init`. It stops at 2³¹ − 1.
     status: Array  # `Status.RUNNING`, or why the first skipped row was skipped.
     first_bad_row: Array  # That row, counted like `num_rows`; −1 if there is none.
+
+
+class Statistics(NamedTuple):
+    """What a scale-free learner knows of its data. A field that it has no use for is None."""
+
+    scales: Any = None  # (features,): the largest size of each sparse feature's values.
+    crosses: Any = None  # (features,): which cross of numeric columns each is in, from 1, or 0.
+    columns: Any = None  # `Moments.bits` of a table's numeric columns.
+    labels: Any = None  # The same of a regression's labels.
+
+
+class NormalizedState(NamedTuple):
+    """A `LearnerState` in standard units, with their `Statistics`, which all models share."""
+
+    table: Array
+    intercept: Array | None
+    clock: Clock
+    num_rows: Array
+    status: Array
+    first_bad_row: Array
+    statistics: Statistics
+
+
+def split(state: Any) -> tuple[LearnerState, Statistics]:
+    if isinstance(state, NormalizedState):
+        return LearnerState(*state[:-1]), state.statistics
+    return state, Statistics()
+
+
+def joined(state: LearnerState, statistics: Statistics) -> Any:
+    return NormalizedState(*state, statistics) if jax.tree.leaves(statistics) else state
+
+
+def map_features(function: Callable[..., Any], state: Any, *others: Any) -> Any:
+    """`state`, with `function` applied to each array that has one entry for each feature."""
+
+    def arrays(state: Any) -> tuple[Any, ...]:
+        weights, statistics = split(state)
+        return weights.table, statistics.scales, statistics.crosses
+
+    table, scales, crosses = jax.tree.map(function, arrays(state), *map(arrays, others))
+    weights, statistics = split(state)
+    return joined(
+        weights._replace(table=table), statistics._replace(scales=scales, crosses=crosses)
+    )
 
 
 def initial(

@@ -1,0 +1,126 @@
+"""No output replaces data: a model replaces only a model, and predictions only predictions."""
+
+import contextlib
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from optax_ext._src.io import outputs
+from optax_ext._src.io.outputs import Target
+from optax_ext._src.io.text import STANDARD_INPUT
+
+_CHECKED_BYTES = 2**20
+_MODEL_START = b'{"__metadata__":{"optax-ext":'  # After the header's length, of 8 bytes.
+# A number as `predicting.lines` writes it. An integer, as most labels are, is never written bare.
+_PREDICTION = re.compile(
+    rb"-?(?:[0-9]+\.(?:0|[0-9]*[1-9])|[1-9](?:\.[0-9]*[1-9])?e[+-][1-9][0-9]*|inf)|NaN"
+)
+
+
+def _identity(path: Target, stream: object) -> object:
+    """Equal for all spellings of one regular file, links and redirects too. None for a device."""
+    try:
+        status = os.fstat(stream.fileno()) if Path(path) == STANDARD_INPUT else os.stat(path)  # type: ignore[attr-defined]
+    except FileNotFoundError:
+        return Path(path).resolve()
+    except (AttributeError, OSError):  # A stream that is closed, or is no file.
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def refuse_inputs(target: Target | None, what: str, inputs: Iterable[Target]) -> None:
+    _refuse_among(target, what, {_identity(path, sys.stdin) for path in inputs})
+
+
+def refuse_other_output(target: Target | None, what: str, other: Target | None) -> None:
+    _refuse_among(target, what, set() if other is None else {_identity(other, sys.stdout)})
+
+
+def _refuse_among(target: Target | None, what: str, used: set[object]) -> None:
+    if target is not None and _identity(target, sys.stdout) in used - {None}:
+        name = "standard output" if Path(target) == STANDARD_INPUT else target
+        raise ValueError(f"Writing {what} to {name} would destroy a file that this run uses.")
+
+
+def is_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8 + len(_MODEL_START))[8:] == _MODEL_START
+
+
+def _would_replace(path: Path) -> bool:
+    """An empty file, as from `mktemp`, holds nothing to lose."""
+    return not outputs.is_stream(path) and path.is_file() and path.stat().st_size > 0
+
+
+def check_model_target(target: Target) -> None:
+    path = Path(target)
+    if outputs.is_stream(path):
+        raise ValueError(f"A model is saved in a regular file, which {target} is not.")
+    if _would_replace(path) and not is_model(path):
+        raise ValueError(
+            f"{target} looks like data, and a model replaces only a model. Name another file to "
+            "save in, or remove that one."
+        )
+    outputs.check_writable(target)
+
+
+def check_predictions_target(target: Target, num_models: int, may_have_tags: bool) -> None:
+    path = Path(target)
+    if not _would_replace(path):
+        return
+    if is_model(path):
+        raise ValueError(f"Writing predictions to {target} would destroy a saved model.")
+    with path.open("rb") as file:
+        lines = file.readlines(_CHECKED_BYTES) if b"\n" in file.peek() or num_models > 1 else []
+    if not _are_predictions(
+        [line.rstrip(b"\r\n").split(b"\t") for line in lines], num_models, may_have_tags
+    ):
+        raise ValueError(
+            f"{target} looks like data, and predictions replace only predictions. Name another "
+            "file to write them to, or remove that one."
+        )
+
+
+def _are_predictions(rows: list[list[bytes]], num_models: int, may_have_tags: bool) -> bool:
+    if len(set(map(len, rows))) != 1:
+        return False
+    columns = [set(column) for column in zip(*rows, strict=True)]
+    if may_have_tags and len(columns) > 1:
+        columns = columns[:-1]
+    # A table of measurements is like a sweep's predictions, but its first row is not all one value.
+    elif len(columns) != num_models and len(set(rows[0])) > 1:
+        return False
+    are_labels = (
+        len(cells) > 1 and all(cell.endswith(b".0") for cell in cells) for cells in columns
+    )
+    return all(map(_PREDICTION.fullmatch, set().union(*columns))) and not any(are_labels)
+
+
+@contextlib.contextmanager
+def claimed(target: Target | None) -> Iterator[None]:
+    """Keeps other runs from saving to `target`, from before it is read until the last save."""
+    if target is None:
+        yield
+        return
+    import filelock  # Only here, since it takes a twentieth of a second.
+
+    check_model_target(target)
+    path = Path(target).resolve()
+    lock = filelock.FileLock(path.with_name(f".{path.name[:200]}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(
+            f"Another run is going to save {target}, and one of the two would be lost. Wait for it "
+            "to end, or save to another file."
+        ) from None
+    try:
+        yield
+    finally:
+        # While it is held: filelock notices that a file which it waited for has gone.
+        with contextlib.suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()

@@ -1,0 +1,277 @@
+"""The scale-free learner: the same loop, on values and labels in standard units.
+
+Every statistic is of the rows so far, so neither chunks nor a saved state change the result. A row
+counts by its weight, and is standardised after it has been counted, which bounds its values. Its
+prediction uses earlier labels only.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from optax_ext._src.core import checks
+from optax_ext._src.sparse import blocks, scales, screening
+from optax_ext._src.sparse.blocks import Block, Plan
+from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns
+from optax_ext._src.sparse.learner import Coefficients, LinearLearner
+from optax_ext._src.sparse.moments import Moments, divided, namespace
+from optax_ext._src.sparse.rows import SparseRows
+from optax_ext._src.sparse.state import Statistics, joined, split
+from optax_ext._src.sparse.targets import CLASSIFIERS, REGRESSIONS, Squared, Target, Units
+
+_AFTER, _BEFORE = slice(1, None), slice(-1)  # Each row, in `Moments.running`.
+
+
+@contextlib.contextmanager
+def _in_float64() -> Iterator[None]:
+    """What overflows there is refused afterwards, with its row."""
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), np.errstate(all="ignore"):
+        yield
+
+
+def _wide(array: Any, default: float, size: int) -> Any:
+    return np.full(size, default, float) if array is None else namespace(array).asarray(array, "f8")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NormalizedLearner(LinearLearner):
+    """What `linear_learner` returns with `normalize=True`."""
+
+    normalize: ClassVar[bool] = True
+    # For tables, in which numeric columns are standardised and all other values are counts.
+    # Otherwise None, and every feature is scaled.
+    _table: ColumnSpec | None = dataclasses.field(default=None, repr=False)
+
+    def _for_table(self, spec: ColumnSpec) -> Self:
+        return dataclasses.replace(self, _table=spec)
+
+    def init(self, coef: Any = None, intercept: Any = None) -> Any:
+        """A state that starts from zeros."""
+        if coef is not None or intercept is not None:
+            raise ValueError(
+                "With normalize=True a learner starts from zeros, as it knows no units yet. Give "
+                "another model's margins as base_margins instead."
+            )
+        return joined(super().init(), jax.tree.map(jnp.asarray, self._initial_statistics()))
+
+    def params(self, state: Any) -> tuple[Array, Array]:
+        coef, intercept, _ = self._coefficients(state)
+        with _in_float64():
+            return self._on_device(coef.astype(self.dtype)), self._on_device(
+                intercept.astype(self.dtype)
+            )
+
+    def _initial_statistics(self) -> Statistics:
+        def zeros(dtype: Any) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), dtype), self.num_features)
+
+        columns, crosses = self._table or ((), ())
+        return Statistics(
+            scales=zeros(self.dtype) if self._table is None else None,
+            crosses=zeros(np.min_scalar_type(len(crosses))) if crosses else None,
+            columns=Moments.zeros(len(columns)).bits() if columns else None,
+            labels=self._target and Moments.zeros(self._target.num_moments).bits(),
+        )
+
+    @property
+    def _target(self) -> Target | None:
+        name = self._loss.given if isinstance(self._loss.given, str) else ""
+        has_centred_columns = self.intercept and self._table and self._table.indices
+        kind = (REGRESSIONS | CLASSIFIERS if has_centred_columns else REGRESSIONS).get(name)
+        return None if kind is None else kind(self.intercept)
+
+    @property
+    def _data_dtype(self) -> np.dtype:
+        return np.dtype(np.float64) if isinstance(self._target, Squared) else self.dtype
+
+    def _planner(self, batch_size: int) -> blocks.Planner:
+        # A classifier's slope is bounded, so a single row cannot make it diverge.
+        is_damped = batch_size > 1 or (self._target is not None and not self._loss.binary)
+        return super()._planner(batch_size)._replace(is_damped=is_damped)
+
+    def _check_state(self, state: Any) -> None:
+        weights, statistics = split(state)
+        super()._check_state(weights)
+        if jax.tree.map(np.shape, statistics) != jax.tree.map(np.shape, self._initial_statistics()):
+            raise ValueError(
+                "state is another learner's: it lacks the statistics that this one keeps with "
+                "normalize=True, or has others."
+            )
+
+    def _start_learning(
+        self, state: Any, rows: SparseRows, donate: bool
+    ) -> tuple[Any, Callable[[], Any]]:
+        self._check_arguments(state, rows)
+        weights, statistics = split(state)
+        rows = self._labelled(rows)
+        if numeric := self._numeric_columns(state, rows):
+            statistics, rows = self._count_columns(statistics, rows, numeric)
+        rows, units = self._checked_rows(state, rows), None
+        if self._target is not None:
+            bits, rows, units = self._count_labels(self._target, statistics.labels, rows)
+            statistics = statistics._replace(labels=bits)
+        # Only the scales go through the compiled code, so that the host need not wait for it.
+        scaled = joined(weights, Statistics(statistics.scales))
+        scaled, margins = self._learn_rows(scaled, rows, donate)
+        weights, (new_scales, *_) = split(scaled)
+        state = joined(weights, statistics._replace(scales=new_scales))
+        return state, margins if units is None else lambda: self._restored(margins(), units)
+
+    def _learn_span(
+        self, plan: Plan, state: Any, span: Block, is_traced: bool
+    ) -> tuple[Any, Array]:
+        weights, statistics = split(state)
+        if statistics.scales is not None:
+            counts = span.weights > 0
+            if is_traced:
+                valid = screening.valid_rows(span, self._loss, self.num_features)
+                new, values = scales.running_traced(statistics.scales, span, counts & valid)
+                span = span._replace(weights=jnp.where(valid, span.weights, jnp.nan))
+            else:
+                new, values = scales.running(
+                    statistics.scales, span, None if counts.all() else counts
+                )
+            statistics, span = statistics._replace(scales=new), span._replace(values=values)
+        weights, margins = super()._learn_span(plan, weights, span, is_traced)
+        return joined(weights, statistics), margins
+
+    def _margins(self, state: Any, rows: SparseRows) -> Any:
+        self._check_arguments(state, rows)
+        statistics = split(state)[1]
+        if numeric := self._numeric_columns(state, rows):
+            rows = self._standardized(rows, numeric, Moments.from_bits(statistics.columns))
+        if self._target is None:
+            return super()._margins(state, rows)
+        margins = super()._margins(state, dataclasses.replace(rows, base_margins=None))
+        with _in_float64():
+            shift, scale = self._target.units(Moments.from_bits(statistics.labels))
+            shift = shift + _wide(rows.base_margins, 0, len(rows))
+        return self._restored(margins, Units(shift, scale))
+
+    def _predict_span(self, plan: Plan, state: Any, span: Block, is_traced: bool) -> Array:
+        weights, statistics = split(state)
+        if statistics.scales is not None:
+            span = span._replace(values=scales.scaled(statistics.scales, span))
+        return super()._predict_span(plan, weights, span, is_traced)
+
+    def _numeric_columns(self, state: Any, rows: SparseRows) -> NumericColumns | None:
+        if self._table is None:
+            return None
+        found = rows._columns.spec if rows._columns else ColumnSpec((), ())
+        if found != self._table or (found.indices and checks.is_traced(split(state)[1])):
+            raise ValueError(
+                f"The model standardises a table's {len(self._table.indices)} numeric columns on "
+                "the host, in float64. So it takes its rows from ox.io.read(source, "
+                "model.features), outside jit. For other rows, use the weights of learner.params, "
+                "or train with normalize=False."
+            )
+        return rows._columns
+
+    def _count_columns(
+        self, statistics: Statistics, rows: SparseRows, numeric: NumericColumns
+    ) -> tuple[Statistics, SparseRows]:
+        weights = _wide(rows.weights, 1, len(rows))
+        screening.check_numbers(numeric.numbers)
+        moments = Moments.from_bits(statistics.columns)
+        with _in_float64():
+            moments = moments.running(numeric.numbers, weights, self.intercept)
+        if numeric.spec.crosses:
+            crosses = np.array(statistics.crosses)
+            for number, indices in enumerate(numeric.cross_indices().T, 1):
+                present = indices[indices >= 0]
+                crosses[present] = np.maximum(crosses[present], number)
+            statistics = statistics._replace(crosses=crosses)
+        rows = self._standardized(rows, numeric, moments.at(_AFTER))
+        return statistics._replace(columns=moments.at(-1).bits()), rows
+
+    def _standardized(
+        self, rows: SparseRows, numeric: NumericColumns, moments: Moments
+    ) -> SparseRows:
+        """A missing cell gives no feature, and so counts as its column's mean."""
+        with _in_float64():
+            mean, deviation = moments.centre_and_scale(self.intercept)
+            scores = divided(numeric.numbers - mean, deviation)
+            screening.check_scores(scores, numeric.numbers, self.dtype)
+            values = numeric.values(scores)
+        return SparseRows.from_indices(numeric.indices, rows.y, values=values, weights=rows.weights)
+
+    def _count_labels(
+        self, target: Target, bits: Any, rows: SparseRows
+    ) -> tuple[Any, SparseRows, Units]:
+        """The labels' new moments, the rows to learn from, and the units of their margins."""
+        valid: Any = True
+        if checks.is_traced(rows):
+            span = blocks.whole(rows, self._planner(1).plan(0), self.dtype)
+            valid = screening.valid_rows(span, self._loss, self.num_features)[: len(rows)]
+        with _in_float64():
+            xp = namespace(bits, rows)
+            y, base = _wide(rows.y, 0, len(rows)), _wide(rows.base_margins, 0, len(rows))
+            weights = xp.where(valid, _wide(rows.weights, 1, len(rows)), 0)
+            moments = target.running(Moments.from_bits(bits), y, base, weights)
+            before, after = moments.at(_BEFORE), moments.at(_AFTER)
+            y, learnt_base = target.standardized(before, after, y, base)
+            # A row without weight was not counted, so its label may be of any size.
+            y = xp.where(valid, xp.where(weights > 0, y, 0), np.nan).astype(self.dtype)
+            shift, scale = target.units(before)
+            if learnt_base is not None:
+                learnt_base = learnt_base.astype(self.dtype)
+                shift = shift - learnt_base
+            rows = dataclasses.replace(rows, y=y, base_margins=learnt_base)
+            return moments.at(-1).bits(), rows, Units(shift + base, scale)
+
+    def _restored(self, margins: Any, units: Units) -> Any:
+        """In the labels' units. The squared loss's stay float64, as an offset may take 9 digits."""
+        with _in_float64():
+            shift, scale = (part[..., None] if self._models else part for part in units)
+            margins = shift + scale * margins
+            return margins.astype(self.dtype if checks.is_traced(margins) else self._data_dtype)
+
+    def _blind_rows(self, state: Any, rows: SparseRows) -> int:
+        if self._target is None:
+            return 0
+        moments = Moments.from_bits(state.statistics.labels)
+        if self._target.is_known(moments):
+            return 0
+        given = (rows.y, 0), (rows.base_margins, 0), (rows.weights, 1)
+        with _in_float64():
+            moments = self._target.running(moments, *(_wide(*pair, len(rows)) for pair in given))
+        return int((~self._target.is_known(moments.at(_BEFORE))).sum())
+
+    def _feature_units(self, statistics: Statistics) -> Any:
+        """What each feature's value is divided by."""
+        if self._table is None:
+            return _wide(statistics.scales, 0, 0)
+        units = np.ones(self.num_features)
+        if self._table.indices:
+            _, deviations = self._column_units(statistics)
+            if self._table.crosses:
+                products = [deviations[list(cross)].prod() for cross in self._table.crosses]
+                units = np.array([1, *products])[np.asarray(statistics.crosses)]
+            units[list(self._table.indices)] = deviations
+        return units
+
+    def _column_units(self, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
+        return Moments.from_bits(statistics.columns).centre_and_scale(self.intercept)
+
+    def _coefficients(self, state: Any) -> Coefficients:
+        standardized, intercept = self._learnt_weights(state)
+        statistics = split(state)[1]
+        with _in_float64():
+            coef, intercept = _wide(standardized, 0, 0), _wide(intercept, 0, 0)
+            if self._table and self._table.indices:
+                mean, deviation = self._column_units(statistics)
+                intercept = (
+                    intercept - divided(mean, deviation) @ coef[np.array(self._table.indices)]
+                )
+            units = self._feature_units(statistics)
+            coef = divided(coef, units[:, None] if self._models else units)
+            if self._target is not None:
+                shift, scale = self._target.units(Moments.from_bits(statistics.labels))
+                coef, intercept = scale * coef, shift + scale * intercept
+        return Coefficients(coef, intercept, standardized)
