@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+# Now, so that no warning from an old Typer's import gets into the first command's output.
+import optax_ext._src.cli.app  # noqa: F401
 from optax_ext._src.cli import main
 
 

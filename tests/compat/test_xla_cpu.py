@@ -48,6 +48,18 @@ def test_a_loss_that_no_kernel_can_hold_is_learnt_all_the_same():
     assert_close(learner.learn(learner.init(), ROWS), plain.learn(plain.init(), ROWS))
 
 
+def test_an_operand_that_xla_finds_no_use_for_does_not_abort_the_process():
+    @jax.jit
+    def total(steps, table, index):
+        def body(step, total):  # In a table of one entry, the index cannot matter.
+            return total + table[index]
+
+        return xla_cpu.marked_loop(jnp.uint32(0), steps, body, table[0])
+
+    given = np.uint32(3), np.ones(1, "f4"), np.uint32(0)
+    assert total(*given) == jax.jit(lambda: total(*given))() == 4
+
+
 @pytest.mark.parametrize("add", [False, True])
 def test_a_loop_of_stores_is_a_scatter(add):
     array, indices = np.arange(8, dtype="f4").reshape(4, 2), np.array([3, 4, 0, 9], np.uint32)
@@ -55,7 +67,10 @@ def test_a_loop_of_stores_is_a_scatter(add):
     expected[[3, 0]] = updates[[0, 2]] + add * array[[3, 0]]
 
     def stored(array):
-        return xla_cpu.marked(lambda: xla_cpu.scatter(array, indices, updates, add=add))
+        def body(step, array):
+            return xla_cpu.scatter(array, indices, updates, add=add)
+
+        return xla_cpu.marked_loop(jnp.uint32(0), jnp.uint32(1), body, array)
 
     assert_same(np.asarray(stored(jnp.asarray(array))), expected)
     assert_same(np.asarray(jax.vmap(stored)(jnp.stack([array] * 2)))[1], expected)

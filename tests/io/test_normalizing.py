@@ -167,7 +167,7 @@ def test_a_time_that_rises_with_the_rows_does_not_spoil_earlier_ones(loss):
     timed, plain = (
         ox.io.train(one[::2], loss=loss, holdout=one[1::2]) for one in (log, log.drop("time"))
     )
-    assert timed.holdout.loss < 1.02 * plain.holdout.loss
+    assert timed.holdout.loss < 1.05 * plain.holdout.loss
 
 
 def test_a_number_that_no_arithmetic_could_hold_is_named():

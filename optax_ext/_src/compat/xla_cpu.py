@@ -74,21 +74,30 @@ def _unless_transformed(special: Callable[..., Any], plain: Callable[..., Any]) 
     return function
 
 
-def marked(loop: Callable[[], Any]) -> Any:
-    """`loop()`, compiled as one kernel. It must write with `scatter`."""
+def marked_loop(start: Array, stop: Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    """`lax.fori_loop`, compiled as one kernel. `body` must write with `scatter`."""
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
+    trace = jax.make_jaxpr(lambda end: lax.fori_loop(start, end, body, carry), return_shape=True)
+    traced, shapes = trace(stop)
 
-    def run(*operands: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, operands)
+    def run(stop: Array, *operands: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, operands, stop)
+
+    def run_using_all(stop: Array, *operands: Array) -> list[Array]:
+        # XLA aborts the process if a kernel has an operand that it does not use, and may itself
+        # simplify the last use away. This test uses each, and always holds.
+        count = sum((operand[(0,) * operand.ndim] != 0).astype(jnp.uint32) for operand in operands)
+        return run(jnp.where(count <= len(operands), stop, 0), *operands)
 
     def run_marked(*operands: Array) -> list[Array]:
-        results = jax.jit(run)(*operands)
+        # Without the barrier XLA copies a constant into the call, which leaves its operand unused.
+        results = jax.jit(run_using_all)(*lax.optimization_barrier(operands))
         return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
-    chosen = _unless_transformed(run_marked, run) if _is_emittable(traced.jaxpr) else run
-    return jax.tree.unflatten(jax.tree.structure(shapes), chosen(*traced.consts))
+    can_mark = _is_emittable(traced.jaxpr) and all(const.size for const in traced.consts)
+    chosen = _unless_transformed(run_marked, run) if can_mark else run
+    return jax.tree.unflatten(jax.tree.structure(shapes), chosen(stop, *traced.consts))
 
 
 def scatter(array: Array, indices: Array, updates: Array, *, add: bool = False) -> Array:

@@ -43,8 +43,9 @@ class Plan(NamedTuple):
     is_marked: bool = False  # Whether XLA is asked to compile the loop as one kernel.
     is_damped: bool = False  # Whether steps are those of `damping.py`, and not the textbook's.
 
-    def kernel(self, loop: Callable[[], Any]) -> Any:
-        return xla_cpu.marked(loop) if self.is_marked else loop()
+    def over_steps(self, steps: Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+        loop: Any = xla_cpu.marked_loop if self.is_marked else lax.fori_loop
+        return loop(jnp.uint32(0), steps, body, carry)
 
     def stored(self, array: Array, indices: Array, updates: Array) -> Array:
         """`array` with `updates` at `indices`. Those out of range are dropped."""

@@ -68,7 +68,7 @@ def _learn_span(
 
         steps = (block.size.astype(jnp.uint32) + (plan.batch_size - 1)) // plan.batch_size
         margins = jnp.zeros((plan.rows, *state.status.shape), state.table.dtype)
-        return plan.kernel(lambda: lax.fori_loop(jnp.uint32(0), steps, body, (carry, margins)))
+        return plan.over_steps(steps, body, (carry, margins))
 
     carry = Carry.start(rule, state, plan)
     carry, margins = _over_blocks(learn_block, carry, plan, state, span)

@@ -29,7 +29,7 @@ def _in_order(
         scale = lax.dynamic_slice_in_dim(scales, index, 1)
         return scales, lax.dynamic_update_slice_in_dim(sizes, scale, entry, 0)
 
-    return xla_cpu.marked(lambda: lax.fori_loop(start, stop, body, (scales, sizes)))
+    return xla_cpu.marked_loop(start, stop, body, (scales, sizes))
 
 
 def _by_sorting(
