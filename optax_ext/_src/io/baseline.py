@@ -19,7 +19,7 @@ class LabelSummary:
 
     def add(self, y: np.ndarray, weights: np.ndarray) -> None:
         y = (y > 0 if self._loss.binary else y).astype(float)
-        self._moments = self._moments.running(y[:, None], weights, centred=True).at(-1)
+        self._moments = self._moments.plus(y[:, None], weights, centred=True)
 
     def mean_and_deviation(self) -> tuple[float, float]:
         mean, deviation = self._moments.centre_and_scale(centred=True)

@@ -13,7 +13,7 @@ from optax_ext._src.io import cells
 # The sample is a number of rows, so that neither the format nor a block's size changes a role.
 _SAMPLE_ROWS = 10_000
 _SAMPLE_CELLS = 2**21
-_MAY_BE_FRACTIONAL = r"\.[0-9]*[1-9]|[eE]-"
+_CLEARED_CELLS = 2**17
 
 
 def sample_rows(width: int) -> int:
@@ -47,12 +47,21 @@ def roles(sample: pl.DataFrame, columns: Sequence[int]) -> dict[int, str]:
     }
 
 
-def first_fraction(frame: pl.DataFrame, columns: Sequence[int]) -> tuple[int, int] | None:
-    """The row and the column of the first fractional value in these columns."""
-    given = [frame[str(at)] for at in columns if not frame[str(at)].dtype.is_integer()]
-    suspects = [column for column in given if column.dtype.is_numeric()]
-    if texts := [column.name for column in given if not column.dtype.is_numeric()]:
-        found = frame.select(pl.col(texts).cast(pl.String).str.contains(_MAY_BE_FRACTIONAL).any())
-        suspects += [frame[flag.name] for flag in found if flag.item()]
-    fractions = ((_are_fractional(cells.parsed(one)[0]), int(one.name)) for one in suspects)
-    return min(((int(rows.argmax()), at) for rows, at in fractions if rows.any()), default=None)
+class Integers:
+    """Watches the columns that were taken as categories for a fraction. Any thread may use it."""
+
+    def __init__(self) -> None:
+        # Hashes of cells that hold none, by their low bits. Parsing takes five times this look-up.
+        self._cleared = np.zeros(_CLEARED_CELLS, np.uint64)
+
+    def first_fraction(self, column: pl.Series, hashes: np.ndarray) -> int | None:
+        """Its row. `hashes` are those of the column's cells."""
+        if column.dtype.is_integer():
+            return None
+        places = hashes.view(np.int64) & (_CLEARED_CELLS - 1)
+        rows = np.flatnonzero(self._cleared[places] != hashes)
+        fractions = rows[_are_fractional(cells.parsed(column.gather(rows))[0])]
+        if len(fractions):
+            return int(fractions[0])
+        self._cleared[places[rows]] = hashes[rows]
+        return None

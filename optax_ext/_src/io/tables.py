@@ -27,6 +27,7 @@ class Hasher:
             finder.features.num_features,
             finder.is_for_a_model,
         )
+        self._watch = inference.Integers()
         self._inferred = set(finder.schema.inferred)
         self._integers = [at for at in layout.all("category") if layout.names[at] in self._inferred]
         self._crosses = layout.crossed()
@@ -60,7 +61,7 @@ class Hasher:
             with own.in_errors():
                 chunk = self._chunk(frame.slice(start, size), own, is_clean)
             if self._integers and (has_points or not is_clean):
-                self._check_integers(frame.slice(start, size), own)
+                self._check_integers(frame.slice(start, size), chunk)
             yield chunk
 
     def _chunk(self, frame: pl.DataFrame, places: Places, is_clean: bool) -> Chunk:
@@ -82,7 +83,7 @@ class Hasher:
         if self._numeric:
             numbers = np.array([of_column[at].values for at in self._numeric]).T
             rows = rows._with_columns(
-                NumericColumns(self._spec, numbers, indices[self._numeric_first].T)
+                NumericColumns(self._spec, numbers, indices[self._numeric_first].T.copy())
             )
         return Chunk(rows._hashed_into(self._num_features), places, found)
 
@@ -126,15 +127,19 @@ class Hasher:
             hashes, numbers, lambda rows: pl.repeat(name, len(rows), eager=True), ~np.isnan(numbers)
         )
 
-    def _check_integers(self, frame: pl.DataFrame, places: Places) -> None:
+    def _check_integers(self, frame: pl.DataFrame, chunk: Chunk) -> None:
         """A fraction shows that a column which began with integers may be a measurement."""
-        if found := inference.first_fraction(frame, self._integers):
-            row, at = found
+        term_of, watch = dict(zip(self._alone, chunk.terms, strict=False)), self._watch
+        rows = {
+            at: watch.first_fraction(frame[str(at)], term_of[at].hashes) for at in self._integers
+        }
+        if found := [(row, at) for at, row in rows.items() if row is not None]:
+            row, at = min(found)
             cell = frame[str(at)].cast(pl.String)[row].strip()[:60]
             message = (
-                f"{places.shown(row)} has {cell} in column {self.layout.shown(at)!r}, which was "
-                "taken as a category since its first rows had no fractional value. If it is a "
-                f"measurement, train {self._anew}with {self._flag('numeric', at)}. If not, train "
+                f"{chunk.places.shown(row)} has {cell} in column {self.layout.shown(at)!r}, which "
+                "was taken as a category since its first rows had no fractional value. If it is "
+                f"a measurement, train {self._anew}with {self._flag('numeric', at)}. If not, train "
                 f"with {self._flag('category', at)}."
             )
             if self.purpose is Purpose.LEARN:

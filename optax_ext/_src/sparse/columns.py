@@ -31,7 +31,7 @@ class NumericColumns(NamedTuple):
 
     def values(self, numbers: np.ndarray) -> np.ndarray:
         """The value at each of `indices`, where the columns hold these numbers."""
-        values = np.ones(self.indices.shape)
+        values = np.ones(self.indices.shape, numbers.dtype)
         values[:, : numbers.shape[1]] = numbers
         for position, factors in enumerate(self.spec.crosses, numbers.shape[1]):
             values[:, position] = numbers[:, factors].prod(axis=1)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from optax_ext._src.core.checks import is_traced
+from optax_ext._src.core.numerics import safe_sqrt
 
 
 def namespace(*arrays: Any) -> Any:
@@ -44,6 +45,17 @@ class Moments(NamedTuple):
 
     def running(self, x: Any, weights: Any, centred: bool) -> "Moments":
         """The moments before each row of `x` and after the last. NaN is a missing value."""
+        origin, terms = self._terms(x, weights, centred)
+        origins = namespace(origin).broadcast_to(origin, (len(x) + 1, len(origin)))
+        return Moments(origins, *map(_running_sum, self[1:], terms))
+
+    def plus(self, x: Any, weights: Any, centred: bool) -> "Moments":
+        """Only those after the last row. This is quicker, but its rounding depends on the cuts."""
+        origin, terms = self._terms(x, weights, centred)
+        sums = (start + term.sum(axis=0) for start, term in zip(self[1:], terms, strict=True))
+        return Moments(origin, *sums)
+
+    def _terms(self, x: Any, weights: Any, centred: bool) -> tuple[Any, tuple[Any, ...]]:
         xp = namespace(self, x, weights)
         counts = (weights[:, None] > 0) & ~xp.isnan(x)
         origin = self.origin
@@ -52,25 +64,24 @@ class Moments(NamedTuple):
             is_first = counts & (counts.cumsum(axis=0, dtype="i4") == 1)
             origin = xp.where(self.weight == 0, xp.where(is_first, x, 0).sum(axis=0), origin)
         weights, shifted = xp.where(counts, weights[:, None], 0), xp.where(counts, x - origin, 0)
-        terms = (weights, weights * shifted, weights * shifted * shifted)
-        weight, total, squares = (
-            xp.cumsum(xp.concatenate([start[None], term]), axis=0)
-            for start, term in zip(self[1:], terms, strict=True)
-        )
-        return Moments(xp.where(weight > 0, origin, 0), weight, total, squares)
+        weighted = weights * shifted
+        return origin, (weights, weighted, weighted * shifted)
 
     def at(self, rows: int | slice) -> "Moments":
         return Moments(*(field[rows] for field in self))
 
     def centre_and_scale(self, centred: bool) -> tuple[Any, Any]:
         """The mean and the standard deviation, or else 0 and the root mean square."""
-        xp = namespace(self)
-        mean_square = divided(self.squares, self.weight)
-        mean = divided(self.total, self.weight) if centred else xp.zeros_like(mean_square)
-        variance = mean_square - mean * mean
-        # The root of 0 has no derivative.
-        scale = xp.where(variance <= 0, 0, xp.sqrt(xp.where(variance <= 0, 1, variance)))
-        return self.origin + mean, scale
+        inverse = divided(1, self.weight)
+        mean = self.total * inverse * centred
+        variance = (self.squares * inverse - mean * mean).clip(0)
+        deviation = safe_sqrt(variance) if is_traced(variance) else np.sqrt(variance)
+        return self.origin * (self.weight > 0) + mean, deviation
+
+
+def _running_sum(start: Any, terms: Any) -> Any:
+    """Along the rows, which are made adjacent in memory, since NumPy is slow across them."""
+    return namespace(start, terms).concatenate([start[:, None], terms.T], 1).cumsum(axis=1).T
 
 
 def divided(numerator: Any, denominator: Any) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from optax_ext._src.core import checks
-from optax_ext._src.sparse import blocks, scales, screening
+from optax_ext._src.sparse import blocks, repeats, scales, screening
 from optax_ext._src.sparse.blocks import Block, Plan
 from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns
 from optax_ext._src.sparse.learner import Coefficients, LinearLearner
@@ -26,6 +26,7 @@ from optax_ext._src.sparse.state import Statistics, joined, split
 from optax_ext._src.sparse.targets import CLASSIFIERS, REGRESSIONS, Squared, Target, Units
 
 _AFTER, _BEFORE = slice(1, None), slice(-1)  # Each row, in `Moments.running`.
+_CACHED_CELLS = 2**15  # So many, with their moments, stay in the processor's cache.
 
 
 @contextlib.contextmanager
@@ -145,7 +146,9 @@ class NormalizedLearner(LinearLearner):
         self._check_arguments(state, rows)
         statistics = split(state)[1]
         if numeric := self._numeric_columns(state, rows):
-            rows = self._standardized(rows, numeric, Moments.from_bits(statistics.columns))
+            screening.check_numbers(numeric.numbers)
+            scores = self._scores(numeric.numbers, Moments.from_bits(statistics.columns))
+            rows = self._standardized(rows, numeric, scores)
         if self._target is None:
             return super()._margins(state, rows)
         margins = super()._margins(state, dataclasses.replace(rows, base_margins=None))
@@ -178,28 +181,41 @@ class NormalizedLearner(LinearLearner):
     ) -> tuple[Statistics, SparseRows]:
         weights = _wide(rows.weights, 1, len(rows))
         screening.check_numbers(numeric.numbers)
-        moments = Moments.from_bits(statistics.columns)
+        moments, scores = Moments.from_bits(statistics.columns), np.empty_like(numeric.numbers)
+        size = max(_CACHED_CELLS // scores.shape[1], 1)
         with _in_float64():
-            moments = moments.running(numeric.numbers, weights, self.intercept)
+            for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+                running = moments.running(numeric.numbers[part], weights[part], self.intercept)
+                scores[part] = self._scores(numeric.numbers[part], running.at(_AFTER))
+                moments = running.at(-1)
         if numeric.spec.crosses:
             crosses = np.array(statistics.crosses)
             for number, indices in enumerate(numeric.cross_indices().T, 1):
                 present = indices[indices >= 0]
                 crosses[present] = np.maximum(crosses[present], number)
             statistics = statistics._replace(crosses=crosses)
-        rows = self._standardized(rows, numeric, moments.at(_AFTER))
-        return statistics._replace(columns=moments.at(-1).bits()), rows
+        return statistics._replace(columns=moments.bits()), self._standardized(
+            rows, numeric, scores
+        )
+
+    def _scores(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
+        mean, deviation = moments.centre_and_scale(self.intercept)
+        with np.errstate(all="ignore"):
+            return divided(numbers - mean, deviation)
 
     def _standardized(
-        self, rows: SparseRows, numeric: NumericColumns, moments: Moments
+        self, rows: SparseRows, numeric: NumericColumns, scores: np.ndarray
     ) -> SparseRows:
         """A missing cell gives no feature, and so counts as its column's mean."""
-        with _in_float64():
-            mean, deviation = moments.centre_and_scale(self.intercept)
-            scores = divided(numeric.numbers - mean, deviation)
-            screening.check_scores(scores, numeric.numbers, self.dtype)
-            values = numeric.values(scores)
-        return SparseRows.from_indices(numeric.indices, rows.y, values=values, weights=rows.weights)
+        screening.check_scores(scores, numeric.numbers, self.dtype)
+        with np.errstate(over="ignore"):  # Of a cross, which is refused with its row.
+            values = numeric.values(scores.astype(self.dtype))
+        present = numeric.indices >= 0
+        offsets = repeats.offsets_of(present)
+        # Reading has merged the same repeats, so a row with any has fewer entries there.
+        repeating = np.diff(offsets) > np.diff(rows._offsets)
+        entries = numeric.indices[present], values[present], offsets
+        return SparseRows._from_ragged(*entries, rows.y, rows.weights, repeating)
 
     def _count_labels(
         self, target: Target, bits: Any, rows: SparseRows
