@@ -74,6 +74,7 @@ nav:
       - learner.md
       - command.md
       - files.md
+      - normalization.md
       - saved_models.md
   - With other libraries:
       - model_libraries.md

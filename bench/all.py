@@ -15,6 +15,8 @@ import tables
 
 RUNS = [
     "sparse_learner",
+    "jax_versions",
+    "raw_tables",
     "file_training",
     "solver_speed",
     "portfolios",

@@ -57,14 +57,25 @@ def compare(table, folder):
     ]
     y = test["label"].cast(float).to_numpy()
     ours, peer, constant = (float(mean_loss(table.loss, one, y)) for one in margins)
-    return [table.loss, len(table.frame), len(numeric), ours, peer, constant, ours / peer]
+    options = {"loss": table.loss, "batch_size": 256, "holdout": folder / "test.csv"}
+    batched = ox.io.train(folder / "train.csv", features=features, **options).holdout.loss
+    return [table.loss, len(table.frame), len(numeric), ours, peer, constant, batched]
 
 
 def main():
     print_setup("vowpalwabbit")
     with tempfile.TemporaryDirectory() as folder:
         rows = {name: compare(table, Path(folder)) for name, table in real_tables.load().items()}
-    header = ["Table", "Loss", "Rows", "Numeric", "Ours", "Vowpal Wabbit", "Constant", "Ratio"]
+    header = [
+        "Table",
+        "Loss",
+        "Rows",
+        "Numeric",
+        "Ours",
+        "Vowpal Wabbit",
+        "Constant",
+        "Batches of 256",
+    ]
     tables.show("raw-tables", header, rows)
 
 

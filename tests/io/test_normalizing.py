@@ -95,6 +95,10 @@ def test_inspection_gives_the_least_squares_weights_in_the_users_units():
     heaviest = ox.io.inspect(trained, frame)["heaviest"]
     weights = {one["names"][0]: one["weight"] for one in heaviest}
     assert heaviest[0]["names"] == ["time"]
+    for column in ox.io.inspect(trained)["columns"]:
+        values = frame[column["name"]].to_numpy()
+        assert column["index"] == index(column["name"], "")
+        assert_close([column["mean"], column["deviation"]], [values.mean(), values.std()], 1e-9)
     assert weights["time"] == pytest.approx(0.01, rel=0.01)
     for site in (0, 1):
         slope = weights["cents"] + weights[f"cents * site={site}"]

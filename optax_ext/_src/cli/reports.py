@@ -140,6 +140,17 @@ def inspection(report: Summary, has_names: bool) -> str:
         ("intercept's value", f"{report['intercept']:.10g}"),
     ]
     parts = [_labelled([pair for pair in settings.items() if pair[1]]), _labelled(sparsity)]
+    if report["columns"]:
+        rows = [
+            [
+                str(one["index"]),
+                f"{one['mean']:.10g}",
+                f"{one['deviation']:.6g}",
+                _setting(one["name"]),
+            ]
+            for one in report["columns"]
+        ]
+        parts.append(_table([["index", "mean", "deviation", "numeric column"], *rows]))
     if report["heaviest"]:
         sizes = ["weight", "standardized"] if report["settings"]["normalize"] else ["weight"]
         rows = [["index", *sizes, *(["count", "feature"] if has_names else [""])]]

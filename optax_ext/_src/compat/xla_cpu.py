@@ -4,7 +4,8 @@ From jax 0.12.1 on it does so by itself. Earlier versions dispatch each operatio
 which is some ten times slower, unless the call that holds the loop has the undocumented attribute
 `xla_cpu_small_call`. They cannot emit a scatter there.
 
-All but `BLOCK_BYTES` can go once jax 0.12.1 is the oldest that we support.
+Once jax 0.12.1 is the oldest that we support, only `BLOCK_BYTES` is needed, and `marked_loop` for a
+loop over large arrays.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """What a model has learnt."""
 
 import collections
+import itertools
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ def inspect(
         row has touched), `nonzero`, `intercept` and `heaviest`. That is a list of dicts with
         `index`, `weight` in your units, and `standardized`, the weight that was learnt, by whose
         falling size they are listed. With `source` they also have `count`, how often the weight
-        occurs there, and `names`, the features that hash to it, most frequent first.
+        occurs there, and `names`, the features that hash to it, most frequent first. `columns`
+        has the `name`, `index`, `mean` and `deviation` of each standardised column.
 
     Example:
         >>> import polars as pl
@@ -47,7 +49,8 @@ def inspect(
     """
     top = checks.size("top", top, least=0)
     own = saving.opened(model)._single()
-    coef, intercept, standardized = map(np.asarray, own.learner._coefficients(own.state))
+    *weights, columns = own.learner._coefficients(own.state)
+    coef, intercept, standardized = map(np.asarray, weights)
     nonzero = np.flatnonzero(standardized)
     indices = nonzero[np.argsort(-np.abs(standardized[nonzero]), kind="stable")[:top]]
     found = zip(indices.tolist(), plain(coef[indices]), plain(standardized[indices]), strict=True)
@@ -66,7 +69,16 @@ def inspect(
         "nonzero": len(nonzero),
         "intercept": plain(intercept),
         "heaviest": heaviest,
+        "columns": _named(own, columns),
     }
+
+
+def _named(model: Model, columns: tuple[tuple[int, float, float], ...]) -> list[dict[str, Any]]:
+    layout = model._schema.layout
+    names = map(layout.shown, layout.all("numeric")) if layout else itertools.repeat(None)
+    fields = "name", "index", "mean", "deviation"
+    pairs = zip(names, columns, strict=False)
+    return [dict(zip(fields, (name, *column), strict=True)) for name, column in pairs]
 
 
 def _look_up(

@@ -26,6 +26,9 @@ class Coefficients(NamedTuple):
     coef: Any  # In the user's units, as is `intercept`.
     intercept: Any
     standardized: Any  # The weights that are learnt and penalised.
+    columns: tuple[
+        tuple[int, float, float], ...
+    ] = ()  # Each centred one's index, mean and deviation.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -62,7 +62,7 @@ class NormalizedLearner(LinearLearner):
         return joined(super().init(), jax.tree.map(jnp.asarray, self._initial_statistics()))
 
     def params(self, state: Any) -> tuple[Array, Array]:
-        coef, intercept, _ = self._coefficients(state)
+        coef, intercept, *_ = self._coefficients(state)
         with _in_float64():
             return self._on_device(coef.astype(self.dtype)), self._on_device(
                 intercept.astype(self.dtype)
@@ -277,11 +277,12 @@ class NormalizedLearner(LinearLearner):
 
     def _coefficients(self, state: Any) -> Coefficients:
         standardized, intercept = self._learnt_weights(state)
-        statistics = split(state)[1]
+        statistics, columns = split(state)[1], []
         with _in_float64():
             coef, intercept = _wide(standardized, 0, 0), _wide(intercept, 0, 0)
             if self._table and self._table.indices:
                 mean, deviation = self._column_units(statistics)
+                columns += zip(self._table.indices, mean.tolist(), deviation.tolist(), strict=True)
                 intercept = (
                     intercept - divided(mean, deviation) @ coef[np.array(self._table.indices)]
                 )
@@ -290,4 +291,4 @@ class NormalizedLearner(LinearLearner):
             if self._target is not None:
                 shift, scale = self._target.units(Moments.from_bits(statistics.labels))
                 coef, intercept = scale * coef, shift + scale * intercept
-        return Coefficients(coef, intercept, standardized)
+        return Coefficients(coef, intercept, standardized, tuple(columns))
