@@ -46,6 +46,15 @@ def problem(num_rows=200, num_features=40, density=0.15, seed=0):
     return x, y.astype(float), random.uniform(0.2, 2, num_rows)
 
 
+def winsorized(x):
+    """No value of a column is over twice as far from the first as any before it."""
+    x = np.array(x, float)
+    for t in range(2, len(x)):
+        reach = abs(x[:t] - x[0]).max(axis=0)
+        x[t] = np.clip(x[t], x[0] - 2 * reach, x[0] + 2 * reach)
+    return x
+
+
 def sparse(x, y=None, weights=None):
     return ox.SparseRows.from_scipy(scipy.sparse.csr_array(x), y, weights=weights)
 

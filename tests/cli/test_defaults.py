@@ -94,6 +94,12 @@ def test_a_batch_learns_about_as_much_as_single_rows(train):
     )
 
 
+@pytest.mark.parametrize("flags", [[*INCOME, "--numeric", "income"], [*PRICE, "--loss", "squared"]])
+def test_so_does_a_batch_of_a_small_table(flags, train):
+    single, batched = (train(*flags, "--batch-size", size)["holdout"]["loss"] for size in (1, 32))
+    assert batched == pytest.approx(single, rel=0.03)
+
+
 def test_sorted_rows_are_pointed_out_and_shuffling_mends_them(train, command):
     pl.read_csv(INCOME[0]).sort("label").write_csv("sorted.csv")
     flags = ["sorted.csv", *INCOME[1:], "--numeric", "income"]

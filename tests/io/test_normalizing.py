@@ -7,7 +7,7 @@ import pytest
 import textbook
 from reading import index, small_blocks
 from sklearn.datasets import dump_svmlight_file
-from support import RULES, assert_close, assert_same, problem, rule
+from support import RULES, assert_close, assert_same, problem, rule, winsorized
 
 import optax_ext as ox
 
@@ -68,7 +68,7 @@ def test_sparse_features_are_scaled_and_stay_sparse(format, tmp_path):
 
 
 def test_a_classifier_is_the_textbooks_on_running_z_scores_and_log_odds():
-    x, y, weights, expected = np.c_[A, B], AMOUNT > 3, np.zeros(3), []
+    x, y, weights, expected = winsorized(np.c_[A, B]), AMOUNT > 3, np.zeros(3), []
     for t in range(len(y)):
         row = np.append((x[t] - x[: t + 1].mean(0)) / x[: t + 1].std(0) if t else [0, 0], 1)
         expected.append(row @ weights + np.log((y[:t].sum() + 0.5) / ((~y[:t]).sum() + 0.5)))
@@ -97,6 +97,7 @@ def test_inspection_gives_the_least_squares_weights_in_the_users_units():
     assert heaviest[0]["names"] == ["time"]
     for column in ox.io.inspect(trained)["columns"]:
         values = frame[column["name"]].to_numpy()
+        values = np.append(winsorized(values), [values] * 29)
         assert column["index"] == index(column["name"], "")
         assert_close([column["mean"], column["deviation"]], [values.mean(), values.std()], 1e-9)
     assert weights["time"] == pytest.approx(0.01, rel=0.01)
@@ -112,7 +113,7 @@ def test_inspected_weights_give_the_predictions_and_a_missing_cell_counts_as_the
     report, a = ox.io.inspect(trained), frame["a"].to_numpy()
     new = pl.DataFrame({"a": [*a, None]})
     expected = report["intercept"] + report["heaviest"][0]["weight"] * np.append(
-        a, a.mean() * intercept
+        a, winsorized(a).mean() * intercept
     )
     assert_close(ox.io.predict(trained, new) - expected, 0, 1e-5 if intercept else 1e3)
     assert intercept or report["intercept"] == 0
@@ -172,6 +173,22 @@ def test_a_time_that_rises_with_the_rows_does_not_spoil_earlier_ones(loss):
         ox.io.train(one[::2], loss=loss, holdout=one[1::2]) for one in (log, log.drop("time"))
     )
     assert timed.holdout.loss < 1.05 * plain.holdout.loss
+
+
+@pytest.mark.parametrize("column", ["x", "label"])
+@pytest.mark.parametrize("row", [50, 7990])
+def test_one_stray_cell_does_not_undo_what_is_learnt(column, row):
+    x, noise = np.random.default_rng(0).normal(size=(2, 10_000))
+    clean, new = (frame := pl.DataFrame({"x": x, "label": 2 * x + noise}))[:8000], frame[8000:]
+    spoilt = clean.with_columns(clean[column].clone().scatter(row, -9999))
+    found, expected = (ox.io.train(one, loss="squared", holdout=new) for one in (spoilt, clean))
+    assert found.holdout.loss < 1.1 * expected.holdout.loss
+
+
+def test_a_column_that_varies_only_by_rounding_is_constant():
+    trained = ox.io.train(CLASSES.with_columns(price=np.where(A > 0, 0.3, 0.1 + 0.2)))
+    expected = ox.io.predict(ox.io.train(CLASSES), CLASSES)
+    assert_close(ox.io.predict(trained, CLASSES.with_columns(price=0.35)), expected)
 
 
 def test_a_number_that_no_arithmetic_could_hold_is_named():

@@ -10,7 +10,7 @@ import pytest
 from reading import COLUMNS, clicks
 
 import optax_ext as ox
-from optax_ext._src.io import predicting, protection, saving
+from optax_ext._src.io import predicting, protection
 
 LOG, FEATURES = clicks(), ox.io.Features(**COLUMNS)
 DATA = [
@@ -21,6 +21,10 @@ DATA = [
     b"0.5\tRio\n0.75\tOslo\n",
     b"1.000000e+00\n5.000000e-01\n",
     b"0.50\n1.25\n",
+    b"-3.5\n1.25\n20.1\n",
+    b"0.0\t0.0\t0.0\n0.1\t1.25\t-3.5\n",
+    b"1.0\t0.12345679\n0.0\t0.9876543\n",
+    b"0.1234567890123456\t0.9876543210987654\n",
     b"1 1:0.5\n",
     b'{"optax-ext": "notes"}',
     b"\x1f\x8b\x08\x00",
@@ -40,6 +44,7 @@ def test_a_file_of_anything_else_is_kept_whatever_its_name(content, tmp_path):
     for write in (
         lambda: ox.io.train(LOG, None, FEATURES, save="day1"),
         lambda: ox.io.train(LOG, None, FEATURES, predictions="day1"),
+        lambda: ox.io.train(LOG, None, FEATURES, num_models=3, predictions="day1"),
         lambda: ox.io.resume("model", LOG, save="day1"),
         lambda: ox.io.predict("model", LOG, output="day1"),
         lambda: ox.io.save(ox.io.load("model"), "day1"),
@@ -67,6 +72,10 @@ def test_earlier_outputs_and_empty_files_are_replaced(tmp_path):
     for models in (3, 3, None, 2):
         ox.io.train(LOG, None, FEATURES, num_models=models, predictions="out", save="empty")
         assert np.loadtxt("out", ndmin=2).shape == (200, models or 1)
+    ox.io.train(LOG, ox.ftrl([0.1, 1]), FEATURES, num_models=2, predictions="out", shuffle=True)
+    ox.io.predict("model", LOG, output="out")
+    (tmp_path / "out").write_text("99465304.0\n123456790.0\n")  # Mean counts.
+    ox.io.predict("model", LOG, output="out")
     (tmp_path / "log.vw").write_text("1 'first | a\n0 | b\n")
     model = ox.io.train("log.vw")
     for tags in (True, True, False):
@@ -120,13 +129,13 @@ def test_a_model_that_a_run_will_save_is_refused_to_others_but_may_be_read():
     assert ox.io.resume("model", LOG, save="model").state.num_rows == 400
 
 
-def test_a_loaded_model_does_not_replace_what_another_process_has_saved_since():
+def test_a_loaded_model_does_not_replace_what_another_run_has_saved_since():
     loaded = ox.io.load("model")
     for rows in (10, 20):  # As when a notebook's cell is run again.
         ox.io.resume(loaded, LOG[:rows], save="model")
-    saving._written.clear()  # Now another process has saved that.
+    ox.io.resume("model", LOG[:5], save="model")
     with pytest.raises(ValueError, match="Another run has saved model since"):
         ox.io.resume(loaded, LOG, save="model")
     with pytest.raises(ValueError, match="Another run has saved model since"):
         ox.io.save(ox.io.resume(loaded, LOG), "model")
-    assert ox.io.load("model").state.num_rows == 220
+    assert ox.io.load("model").state.num_rows == 225

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import textbook
-from support import RULES, assert_close, assert_same, problem, rule, sparse
+from support import RULES, assert_close, assert_same, problem, rule, sparse, winsorized
 
 import optax_ext as ox
 from optax_ext._src.sparse import scales
@@ -37,6 +37,18 @@ def test_running_moments_are_numpys_at_any_offset():
         assert_close(deviations[rows], np.nanstd(repeated - [0, 1e9], axis=0), 1e-12)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_winsorizing_is_the_plain_loop_in_any_chunks(seed):
+    x = np.random.default_rng(seed).standard_cauchy((80, 3)) ** 3
+    moments, parts = Moments.zeros(3), []
+    for part in np.split(x, [1, 9, 50]):
+        moments, limited = moments.winsorized(part, np.ones(len(part)), True)
+        moments = moments.running(limited, np.ones(len(part)), True).at(-1)
+        parts.append(limited)
+    assert_close(np.concatenate(parts), winsorized(x), 1e-12)
+    assert (winsorized(x) != x).any()
+
+
 @pytest.mark.parametrize("running_max", [scales._in_order, scales._by_sorting])
 def test_a_scale_is_the_largest_size_so_far(running_max):
     indices, sizes = RANDOM.integers(9, size=60).astype("u4"), RANDOM.random(60, "f4")
@@ -64,14 +76,17 @@ def test_a_classifier_is_the_textbooks_on_values_over_their_largest_so_far(name)
 
 
 def test_sgd_on_a_regression_is_the_implicit_update_in_standard_units():
-    largest, y = np.maximum.accumulate(abs(X)), 1e3 * AMOUNTS + 1e4
+    largest, y = np.maximum.accumulate(abs(X)), winsorized(1e3 * AMOUNTS + 1e4)
     x, weights, expected = np.c_[X / np.where(largest, largest, 1), np.ones(len(X))], 0, []
     for t, row in enumerate(x):
         margin = np.sum(row * weights)
         expected.append(y[:t].mean() + y[:t].std() * margin if t else 0)
         label = (y[t] - y[: t + 1].mean()) / y[: t + 1].std() if t else 0
         weights = weights - 0.1 * (margin - label) * row / (1 + 0.1 * row @ row)
-    assert_close(learnt(learner("sgd", loss="squared"), X, y)[1] / 1e3, np.array(expected) / 1e3)
+    assert_close(
+        learnt(learner("sgd", loss="squared"), X, 1e3 * AMOUNTS + 1e4)[1] / 1e3,
+        np.array(expected) / 1e3,
+    )
 
 
 def test_sgd_on_a_batch_damps_each_feature_by_its_separable_curvature():
@@ -81,6 +96,17 @@ def test_sgd_on_a_batch_damps_each_feature_by_its_separable_curvature():
         curvatures = (abs(slopes) * abs(rows).sum(axis=1)) @ abs(rows)
         weights -= 0.1 * (slopes @ rows) / (1 + 0.1 * curvatures)
     batched = learner("sgd", batch_size=25)
+    assert_close(np.append(*batched.params(learnt(batched, np.sign(X), Y)[0])), weights)
+
+
+def test_adagrad_on_a_batch_sums_the_squares_of_its_rows_gradients():
+    x, weights, squares = np.c_[np.sign(X), np.ones(len(X))], np.zeros(X.shape[1] + 1), 0.1
+    for rows, y in zip(np.split(x, 8), np.split(Y, 8), strict=True):
+        slopes = 1 / (1 + np.exp(-rows @ weights)) - y
+        squares = squares + slopes**2 @ rows**2
+        curvatures = (abs(slopes) * abs(rows).sum(axis=1)) @ abs(rows)
+        weights -= slopes @ rows / (np.sqrt(squares) / 0.2 + curvatures)
+    batched = learner("adagrad", batch_size=25)
     assert_close(np.append(*batched.params(learnt(batched, np.sign(X), Y)[0])), weights)
 
 

@@ -159,6 +159,9 @@ def inspection(report: Summary, has_names: bool) -> str:
             rows.append([str(own["index"]), *(f"{own[size]:.6g}" for size in sizes), *found])
         hint = "" if has_names else "\n\nFor the features' names, give data files after the model."
         parts.append(_table(rows) + hint)
+        centred = {column["name"] for column in report["columns"] if column["mean"]}
+        if any(centred.intersection(cross) for cross in report["settings"]["cross"]):
+            parts.append("In a cross, a numeric column stands for its difference from its mean.")
     return "\n\n".join(parts)
 
 

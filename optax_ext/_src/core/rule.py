@@ -99,6 +99,7 @@ class Rule(abc.ABC):
     penalties: ClassVar[tuple[str, ...]] = ()
     # False where the slots hold nothing but the weight, so a dense state need not store them.
     _has_memory: ClassVar[bool] = True
+    _is_adaptive: ClassVar[bool] = False  # Whether `_write_sum` uses its squares.
 
     def __init_subclass__(cls, **options: Any) -> None:
         """As a pytree of its hyperparameters, a rule with new values compiles nothing."""
@@ -131,6 +132,12 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def read(self, slots: Slots, clock: Clock) -> Array:
         """The weight, caught up on every step since the slots were written."""
+
+    def _write_sum(
+        self, slots: Slots, weight: Array, grad: Array, squares: Any, clock: Clock
+    ) -> Slots:
+        """`write`, for the sum of several rows' gradients and the sum of their `squares`."""
+        return self.write(slots, weight, grad, clock)
 
     def _next_clock(self, clock: Clock) -> Clock:
         return clock._advanced(self.tick(clock))

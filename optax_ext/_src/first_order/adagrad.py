@@ -57,12 +57,19 @@ class Adagrad(Rule):
     initial_accumulator_value: Scalar
     eps: Scalar
 
+    _is_adaptive = True
+
     def init(self, weight: Array) -> AdagradSlots:
         initial = jnp.zeros_like(weight) + self.initial_accumulator_value
         return AdagradSlots(Sum.of(weight), Sum.of(initial))
 
     def write(self, slots: AdagradSlots, weight: Array, grad: Array, clock: Clock) -> AdagradSlots:
-        sum_of_squares = slots.sum_of_squares.plus(grad * grad)
+        return self._write_sum(slots, weight, grad, grad * grad, clock)
+
+    def _write_sum(
+        self, slots: AdagradSlots, weight: Array, grad: Array, squares: Array, clock: Clock
+    ) -> AdagradSlots:
+        sum_of_squares = slots.sum_of_squares.plus(squares)
         direction = grad * safe_rsqrt(sum_of_squares.high, self.eps)
         step = -clock.step_size(self.learning_rate) * direction
         return AdagradSlots(slots.weight.plus(step), sum_of_squares)

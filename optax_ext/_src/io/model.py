@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     """The file that a model, or the one that it was resumed from, was loaded from."""
 
     path: Path
-    sha256: str
+    checksums: set[str]  # Of the file then, and of what has been saved there from it since.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,6 +13,10 @@ from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.text import STANDARD_INPUT
 
 _CHECKED_BYTES = 2**20
+_FULL_DIGITS, _FLOAT32_DIGITS = (
+    7,
+    9,
+)  # Most float32s take the first to write, and none over the second.
 _MODEL_START = b'{"__metadata__":{"optax-ext":'  # After the header's length, of 8 bytes.
 # A number as `predicting.lines` writes it. An integer, as most labels are, is never written bare.
 _PREDICTION = re.compile(
@@ -26,7 +30,7 @@ def _identity(path: Target, stream: object) -> object:
         status = os.fstat(stream.fileno()) if Path(path) == STANDARD_INPUT else os.stat(path)  # type: ignore[attr-defined]
     except FileNotFoundError:
         return Path(path).resolve()
-    except (AttributeError, OSError):  # A stream that is closed, or is no file.
+    except (AttributeError, OSError, ValueError):  # A stream that is closed, or is no file.
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
@@ -74,10 +78,9 @@ def check_predictions_target(target: Target, num_models: int, may_have_tags: boo
     if is_model(path):
         raise ValueError(f"Writing predictions to {target} would destroy a saved model.")
     with path.open("rb") as file:
-        lines = file.readlines(_CHECKED_BYTES) if b"\n" in file.peek() or num_models > 1 else []
-    if not _are_predictions(
-        [line.rstrip(b"\r\n").split(b"\t") for line in lines], num_models, may_have_tags
-    ):
+        lines = file.read(_CHECKED_BYTES).splitlines()
+        lines = lines[:-1] if file.read(1) else lines
+    if not _are_predictions([line.split(b"\t") for line in lines], num_models, may_have_tags):
         raise ValueError(
             f"{target} looks like data, and predictions replace only predictions. Name another "
             "file to write them to, or remove that one."
@@ -85,18 +88,28 @@ def check_predictions_target(target: Target, num_models: int, may_have_tags: boo
 
 
 def _are_predictions(rows: list[list[bytes]], num_models: int, may_have_tags: bool) -> bool:
+    """Predictions carry all the digits of their dtype, which measurements and labels seldom do."""
     if len(set(map(len, rows))) != 1:
         return False
-    columns = [set(column) for column in zip(*rows, strict=True)]
-    if may_have_tags and len(columns) > 1:
-        columns = columns[:-1]
-    # A table of measurements is like a sweep's predictions, but its first row is not all one value.
-    elif len(columns) != num_models and len(set(rows[0])) > 1:
+    columns, is_alone = [set(column) for column in zip(*rows, strict=True)], len(rows[0]) == 1
+    if may_have_tags and not is_alone:
+        columns.pop()
+    if not all(map(_PREDICTION.fullmatch, set().union(*columns))):
         return False
-    are_labels = (
-        len(cells) > 1 and all(cell.endswith(b".0") for cell in cells) for cells in columns
-    )
-    return all(map(_PREDICTION.fullmatch, set().union(*columns))) and not any(are_labels)
+    digits = [max(map(_digits, cells)) for cells in columns]
+    if is_alone and digits[0] < _FULL_DIGITS:  # Those of a very simple model are round.
+        numbers = set(map(float, columns[0]))
+        are_labels = len(numbers) > 1 and all(number.is_integer() for number in numbers)
+        return not are_labels and (len(numbers) <= 2 or 0 <= min(numbers) <= max(numbers) <= 1)
+    # Other programs write tables of float64 too, so those must be as wide as ours will be.
+    if len(columns) not in (1, num_models) and max(digits) > _FLOAT32_DIGITS:
+        return False
+    pairs = zip(digits, columns, strict=True)
+    return all(most >= _FULL_DIGITS or len(cells) == 1 for most, cells in pairs)
+
+
+def _digits(cell: bytes) -> int:
+    return len(cell.partition(b"e")[0].replace(b".", b"").strip(b"-0"))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,6 @@ from optax_ext._src.io.outputs import Target
 
 # The only key of the metadata, since safetensors writes several in a random order.
 _KEY = "optax-ext"
-_written: dict[Path, str] = {}  # The checksum of what this process last saved at each path.
 
 
 def save(model: Model, path: Target) -> None:
@@ -50,11 +49,12 @@ def write(model: Model, path: Target) -> None:
     header = {"format_version": stored.VERSION, "sha256": _digest(tensors, settings), **settings}
     with outputs.writing(path) as write_bytes:
         write_bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
-    _written[Path(path).resolve()] = header["sha256"]
+    if model._origin and model._origin.path == Path(path).resolve():
+        model._origin.checksums.add(header["sha256"])
 
 
 def refuse_lost_update(model: Model, target: Target) -> None:
-    """Between `load` and `save` nothing is claimed, so another process may have saved."""
+    """Between `load` and `save` nothing is claimed, so another run may have saved."""
     path, origin = Path(target).resolve(), model._origin
     if origin is None or origin.path != path or not path.exists():
         return
@@ -62,7 +62,7 @@ def refuse_lost_update(model: Model, target: Target) -> None:
         contextlib.suppress(safetensors.SafetensorError),
         safetensors.safe_open(path, "numpy") as file,
     ):
-        if json.loads(file.metadata()[_KEY])["sha256"] not in (origin.sha256, _written.get(path)):
+        if json.loads(file.metadata()[_KEY])["sha256"] not in origin.checksums:
             raise ValueError(
                 f"Another run has saved {target} since this model was loaded from it, and its rows "
                 "would be lost. Resume from the file as it is now, or save to another."
@@ -90,7 +90,7 @@ def load(path: Target) -> Model:
         model = stored.put_together(tensors, settings)
     except ValueError as error:
         raise ValueError(f"{path} cannot be opened: {error}") from None
-    return dataclasses.replace(model, _origin=Origin(Path(path).resolve(), sha256))
+    return dataclasses.replace(model, _origin=Origin(Path(path).resolve(), {sha256}))
 
 
 def opened(model: Model | Target) -> Model:

@@ -31,6 +31,7 @@ class Ftrl(Rule):
     warm_start: bool = dataclasses.field(metadata={"static": True})
 
     penalties = ("l1", "l2")
+    _is_adaptive = True
 
     @property
     def _inverse_rate(self) -> Scalar:
@@ -46,11 +47,16 @@ class Ftrl(Rule):
 
     def write(self, slots: FtrlSlots, weight: Array, grad: Array, clock: Clock) -> FtrlSlots:
         """Adds one gradient, and a proximal term centred on the weight that produced it."""
+        return self._write_sum(slots, weight, grad, grad * grad, clock)
+
+    def _write_sum(
+        self, slots: FtrlSlots, weight: Array, grad: Array, squares: Array, clock: Clock
+    ) -> FtrlSlots:
         error = jnp.where(slots.grad_sq == 0, 0, slots.spare)
-        grad_sq, error = Sum(slots.grad_sq, error).plus(grad * grad)
+        grad_sq, error = Sum(slots.grad_sq, error).plus(squares)
         # 1/η_t − 1/η_{t−1}, written so that a small gradient is not lost to cancellation.
         roots = safe_sqrt(grad_sq) + safe_sqrt(slots.grad_sq)
-        sigma = safe_divide(grad * grad * self._inverse_rate, roots)
+        sigma = safe_divide(squares * self._inverse_rate, roots)
         linear = slots.linear.plus(grad - sigma * weight)
         return FtrlSlots(linear, grad_sq, jnp.where(grad_sq == 0, slots.spare, error))
 

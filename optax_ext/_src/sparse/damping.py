@@ -20,6 +20,14 @@ from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.rule import Clock, Rule, Slots
 
 
+class Totals(NamedTuple):
+    """Sums over a batch's rows, for each feature."""
+
+    grad: Array
+    squares: Array  # Of the rows' gradients. Only a rule that adapts its step size reads them.
+    curvature: Array
+
+
 class Trial(NamedTuple):
     """Tries steps of a rule that take its clock from one reading to another."""
 
@@ -27,21 +35,22 @@ class Trial(NamedTuple):
     clock: Clock
     next_clock: Clock
 
-    def step(self, slots: Slots, weight: Array, grad: Array) -> Array:
+    def step(self, slots: Slots, weight: Array, grad: Array, squares: Array | None = None) -> Array:
         """How far `grad` would move the weight, beyond what the clock does."""
-        written = self.rule.write(slots, weight, grad, self.clock)
+        squares = grad * grad if squares is None else squares
+        written = self.rule._write_sum(slots, weight, grad, squares, self.clock)
         return self.rule.read(written, self.next_clock) - self.rule.read(slots, self.next_clock)
 
-    def batch_gradient(
-        self, slots: Slots, weight: Array, grad: Array, curvature: Array, rows: Array
-    ) -> Array:
-        """The damped form of `grad`, a sum over so many `rows`."""
-        kept = factor(self.step(slots, weight, grad), grad, curvature)
+    def write_batch(self, slots: Slots, weight: Array, totals: Totals, rows: Array) -> Slots:
+        """The slots after a damped step on so many `rows`."""
+        grad, squares, curvature = totals
+        kept = factor(self.step(slots, weight, grad, squares), grad, curvature)
         # The clock hands out each row's penalty in full. What is damped is its sum with the
         # gradient, or the penalty would count 1 + κ times.
         _, slope, l1 = self.rule._known_penalty(weight)
         penalty = jnp.where(weight == 0, jnp.clip(-grad, -rows * l1, rows * l1), rows * slope)
-        return kept * grad - (1 - kept) * penalty
+        damped = kept * grad - (1 - kept) * penalty
+        return self.rule._write_sum(slots, weight, damped, squares, self.clock)
 
 
 def factor(moved: Array, grad: Array, curvature: Array) -> Array:

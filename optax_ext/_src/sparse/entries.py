@@ -3,10 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.sparse.blocks import Block, Plan
+
+
+def get_tile(scratch: Any, tile: Array) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, tile, keepdims=False), scratch)
+
+
+def put_tile(scratch: Any, tile: Array, value: Any) -> Any:
+    return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, tile, 0), scratch, value)
 
 
 class Entries:

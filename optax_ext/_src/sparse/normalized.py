@@ -171,8 +171,7 @@ class NormalizedLearner(LinearLearner):
             raise ValueError(
                 f"The model standardises a table's {len(self._table.indices)} numeric columns on "
                 "the host, in float64. So it takes its rows from ox.io.read(source, "
-                "model.features), outside jit. For other rows, use the weights of learner.params, "
-                "or train with normalize=False."
+                "model.features), outside jit. For other rows, train with normalize=False."
             )
         return rows._columns
 
@@ -185,8 +184,10 @@ class NormalizedLearner(LinearLearner):
         size = max(_CACHED_CELLS // scores.shape[1], 1)
         with _in_float64():
             for part in (slice(start, start + size) for start in range(0, len(rows), size)):
-                running = moments.running(numeric.numbers[part], weights[part], self.intercept)
-                scores[part] = self._scores(numeric.numbers[part], running.at(_AFTER))
+                counting = weights[part], self.intercept
+                moments, numbers = moments.winsorized(numeric.numbers[part], *counting)
+                running = moments.running(numbers, *counting)
+                scores[part] = self._scores(numbers, running.at(_AFTER))
                 moments = running.at(-1)
         if numeric.spec.crosses:
             crosses = np.array(statistics.crosses)
@@ -229,7 +230,8 @@ class NormalizedLearner(LinearLearner):
             xp = namespace(bits, rows)
             y, base = _wide(rows.y, 0, len(rows)), _wide(rows.base_margins, 0, len(rows))
             weights = xp.where(valid, _wide(rows.weights, 1, len(rows)), 0)
-            moments = target.running(Moments.from_bits(bits), y, base, weights)
+            moments, y = target.winsorized(Moments.from_bits(bits), y, base, weights)
+            moments = target.running(moments, y, base, weights)
             before, after = moments.at(_BEFORE), moments.at(_AFTER)
             y, learnt_base = target.standardized(before, after, y, base)
             # A row without weight was not counted, so its label may be of any size.
@@ -277,7 +279,8 @@ class NormalizedLearner(LinearLearner):
 
     def _coefficients(self, state: Any) -> Coefficients:
         standardized, intercept = self._learnt_weights(state)
-        statistics, columns = split(state)[1], []
+        statistics = split(state)[1]
+        columns: list[tuple[int, float, float]] = []
         with _in_float64():
             coef, intercept = _wide(standardized, 0, 0), _wide(intercept, 0, 0)
             if self._table and self._table.indices:

@@ -19,6 +19,12 @@ class Target(abc.ABC):
     intercept: bool  # Without one there is no shift, since that would be one.
     num_moments: ClassVar[int] = 1
 
+    def winsorized(
+        self, moments: Moments, y: Any, base_margins: Any, weights: Any
+    ) -> tuple[Moments, Any]:
+        """As `Moments.winsorized`, for labels whose outliers would change the weights' meaning."""
+        return moments, y
+
     @abc.abstractmethod
     def running(self, moments: Moments, y: Any, base_margins: Any, weights: Any) -> Moments:
         """As `Moments.running`, of what this target needs to know."""
@@ -39,6 +45,15 @@ class Target(abc.ABC):
 
 class Squared(Target):
     """Learns `(label − base margin − mean) / standard deviation`."""
+
+    def winsorized(
+        self, moments: Moments, y: Any, base_margins: Any, weights: Any
+    ) -> tuple[Moments, Any]:
+        given = y - base_margins
+        moments, limited = moments.winsorized(given[:, None], weights, self.intercept)
+        return moments, namespace(limited).where(
+            limited[:, 0] == given, y, limited[:, 0] + base_margins
+        )
 
     def running(self, moments: Moments, y: Any, base_margins: Any, weights: Any) -> Moments:
         return moments.running((y - base_margins)[:, None], weights, self.intercept)
