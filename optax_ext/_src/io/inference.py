@@ -13,7 +13,7 @@ from optax_ext._src.io import cells
 # The sample is a number of rows, so that neither the format nor a block's size changes a role.
 _SAMPLE_ROWS = 10_000
 _SAMPLE_CELLS = 2**21
-_CLEARED_CELLS = 2**17
+_CLEARED_CELLS = 2**17  # Their hashes take a megabyte, which stays in the processor's cache.
 
 
 def sample_rows(width: int) -> int:
@@ -25,7 +25,7 @@ def _are_fractional(numbers: np.ndarray) -> np.ndarray:
 
 
 def roles(sample: pl.DataFrame, columns: Sequence[int]) -> dict[int, str]:
-    """ "numeric" or "category" for each of these columns that is not mostly text.
+    """The role, "numeric" or "category", of each of these columns that is not mostly text.
 
     A measurement with a stray word in it is numeric too, so that reading it names that line.
     """

@@ -27,13 +27,10 @@ def columns(schema: Schema, features: Features) -> dict[str, Any]:
 
 def inferred(schema: Schema) -> list[Column]:
     """The columns that were taken as numeric without being named."""
-    layout = schema.layout
-    found = (
-        (at for at in layout.all("numeric") if layout.names[at] in schema.inferred)
-        if layout
-        else ()
-    )
-    return _ordered(layout.shown(at) for at in found) if layout else []
+    if (layout := schema.layout) is None:
+        return []
+    numeric = layout.all("numeric")
+    return _ordered(layout.shown(at) for at in numeric if layout.names[at] in schema.inferred)
 
 
 def resolved(layout: Layout | None, role: str, given: Any) -> Any:

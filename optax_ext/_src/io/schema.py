@@ -51,18 +51,16 @@ class Schema(NamedTuple):
 
     def with_categories(self, columns: Sequence[Column]) -> "Schema":
         """Lets these columns, which must be categories already, hold any value from now on."""
-        names = set()
+        names, layout = set(), self.layout
         for column in columns:
-            found = (
-                [self.layout.names[at] for at in self.layout.positions(column)]
-                if self.layout
-                else []
-            )
-            name = found[0] if found else layouts.canonical(str(column))
-            if (role := self.roles.get(name, "category")) != "category" or not self.layout:
+            if layout is None:
+                raise ValueError("The model was not trained on a table: leave out category.")
+            found = layout.positions(column)
+            name = layout.names[found[0]] if found else layouts.canonical(str(column))
+            if (role := self.roles.get(name, "category")) != "category":
                 raise ValueError(
                     f"category names {column!r}, which contradicts the model's role for it, "
-                    f"{role if self.layout else 'none'}. Leave it out, or train anew."
+                    f"{role}. Leave it out, or train anew."
                 )
             names.add(name)
         return self._replace(inferred=tuple(name for name in self.inferred if name not in names))

@@ -23,10 +23,8 @@ class Hasher:
 
     def __init__(self, layout: Layout, finder: ColumnFinder) -> None:
         self.layout, self.purpose = layout, finder.purpose
-        self._num_features, self._is_for_a_model = (
-            finder.features.num_features,
-            finder.is_for_a_model,
-        )
+        self._num_features = finder.features.num_features
+        self._anew = "anew " if finder.is_for_a_model else ""  # A model's roles cannot change.
         self._watch = inference.Integers()
         self._inferred = set(finder.schema.inferred)
         self._integers = [at for at in layout.all("category") if layout.names[at] in self._inferred]
@@ -146,10 +144,6 @@ class Hasher:
                 raise ValueError(message)
             self._integers = [other for other in self._integers if other != at]  # Once is enough.
             warnings.warn(message, stacklevel=2)
-
-    @property
-    def _anew(self) -> str:
-        return "anew " if self._is_for_a_model else ""
 
     def _flag(self, role: str, at: int) -> str:
         return f"--{role} {shlex.quote(str(self.layout.shown(at)))} ({role}=)"

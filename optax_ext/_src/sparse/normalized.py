@@ -62,11 +62,10 @@ class NormalizedLearner(LinearLearner):
         return joined(super().init(), jax.tree.map(jnp.asarray, self._initial_statistics()))
 
     def params(self, state: Any) -> tuple[Array, Array]:
-        coef, intercept, *_ = self._coefficients(state)
+        weights = self._coefficients(state)[:2]
         with _in_float64():
-            return self._on_device(coef.astype(self.dtype)), self._on_device(
-                intercept.astype(self.dtype)
-            )
+            coef, intercept = (self._on_device(part.astype(self.dtype)) for part in weights)
+        return coef, intercept
 
     def _initial_statistics(self) -> Statistics:
         def zeros(dtype: Any) -> np.ndarray:
@@ -195,9 +194,8 @@ class NormalizedLearner(LinearLearner):
                 present = indices[indices >= 0]
                 crosses[present] = np.maximum(crosses[present], number)
             statistics = statistics._replace(crosses=crosses)
-        return statistics._replace(columns=moments.bits()), self._standardized(
-            rows, numeric, scores
-        )
+        statistics = statistics._replace(columns=moments.bits())
+        return statistics, self._standardized(rows, numeric, scores)
 
     def _scores(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
         mean, deviation = moments.centre_and_scale(self.intercept)
