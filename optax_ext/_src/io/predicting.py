@@ -156,12 +156,11 @@ def evaluate(
 
 
 def scored(model: Model, reader: Reader, progress: bool) -> Scores:
-    scores, labels, rows = Scores(model.learner), model.learner._label_check(), 0
+    scores, labels = Scores(model.learner), model.learner._label_check()
     for chunk, margins in _margins(model, reader, progress):
         with chunk.places.in_errors():
             labels.check(chunk.rows)
         scores.add(margins, chunk.rows.y, chunk.rows.weights)
-        rows += len(chunk.rows)
-    if not rows:
+    if not scores.rows:
         raise ValueError(f"There are no rows in {reader.name}.")
     return scores

@@ -13,10 +13,8 @@ from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.text import STANDARD_INPUT
 
 _CHECKED_BYTES = 2**20
-_FULL_DIGITS, _FLOAT32_DIGITS = (
-    7,
-    9,
-)  # Most float32s take the first to write, and none over the second.
+_FULL_DIGITS = 7  # Most float32s take at least so many digits to write.
+_FLOAT32_DIGITS = 9  # None takes more.
 _MODEL_START = b'{"__metadata__":{"optax-ext":'  # After the header's length, of 8 bytes.
 # A number as `predicting.lines` writes it. An integer, as most labels are, is never written bare.
 _PREDICTION = re.compile(

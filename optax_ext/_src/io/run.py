@@ -86,7 +86,7 @@ class Run:
         self._labels = self._learner._label_check()
         self._learnt = 0
         self.rows = 0  # In a pass.
-        self.first_pass, self.latest_pass = Scores(self._learner), Scores(self._learner)
+        self.first_pass = self.latest_pass = Scores(self._learner)
         self.order = LabelOrder(self._learner._loss)
         # Where each model of a sweep first overflowed.
         self.failures: list[str | None] = [None] * (self._learner.num_models or 1)
@@ -109,7 +109,8 @@ class Run:
         with self._reader.progress_bar(options.progress, options.passes) as bar:
             for epoch in range(options.passes):
                 # Only the first pass predicts rows that the model has not seen.
-                self.latest_pass = Scores(self._learner, False) if epoch else self.first_pass
+                if epoch:
+                    self.latest_pass = Scores(self._learner, False)
                 self._learn_pass(epoch, None if epoch else write, bar)
                 yield epoch + 1
 

@@ -36,7 +36,7 @@ class Scores:
     def __init__(self, learner: LinearLearner, with_auc: bool = True) -> None:
         self._loss, self._is_sweep = learner._loss, learner.num_models is not None
         models = learner.num_models or 1
-        self._rows, self._total_loss, self._total_weight = 0, np.zeros(models), 0.0
+        self.rows, self._total_loss, self._total_weight = 0, np.zeros(models), 0.0
         self.labels = LabelSummary(self._loss)
         ranked = models if with_auc and self._loss.binary else 0
         # A page holds the bins of one sign and exponent. Only the few that occur are kept.
@@ -46,7 +46,7 @@ class Scores:
     def add(self, margins: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> None:
         """`margins` has shape `(rows, num_models)`. A NaN spoils its model's scores."""
         weights = np.ones(len(y)) if weights is None else weights.astype(float)
-        self._rows += len(y)
+        self.rows += len(y)
         self.labels.add(y, weights)
         self._total_weight += float(weights.sum())
         with np.errstate(over="ignore", invalid="ignore"):
@@ -84,5 +84,5 @@ class Scores:
     def evaluation(self) -> Evaluation:
         scores = (self.losses(), self._aucs())
         return Evaluation(
-            self._rows, *(s if s is None or self._is_sweep else s.item() for s in scores)
+            self.rows, *(s if s is None or self._is_sweep else s.item() for s in scores)
         )
