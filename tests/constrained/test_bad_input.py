@@ -37,8 +37,8 @@ def test_bad_constraints(name, given, error, words):
 
 
 def test_sizes_past_the_dense_limits_name_the_way_out():
-    with pytest.raises(ValueError, match=r"at most 5,000.*augmented_lagrangian"):
-        CALLS["interior_point"](jnp.zeros(6000), eq=jnp.sum)
+    with pytest.raises(ValueError, match=r"no sparse structure.*5,000.*augmented_lagrangian"):
+        CALLS["interior_point"](jnp.zeros(6000), eq=lambda x: jnp.sin(x.sum()))
     with pytest.raises(ValueError, match=r"at most 2,000.*Pass multipliers="):
         CALLS["kkt"](jnp.zeros(3000), eq=jnp.sin)
 

@@ -291,7 +291,7 @@ def test_the_sparse_factor_solves_a_quasi_definite_system_and_fills_no_arrow(x64
     @jax.jit
     def solve(pattern, entries, signs):
         factor = sparse_ldl.factorize(pattern, entries, 1e-9 * signs)
-        return sparse_ldl.solve(pattern, factor, signs), factor.has_inertia
+        return sparse_ldl.solve(pattern, *factor[:2], signs), factor.has_inertia
 
     x, has_inertia = solve(pattern, entries, signs)
     assert_close(x, np.linalg.solve(matrix, signs), 1e-12)

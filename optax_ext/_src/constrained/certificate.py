@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.constrained import kkt_conditions
+from optax_ext._src.constrained import kkt_conditions, sparsity
 from optax_ext._src.constrained.penalty import Penalty
 from optax_ext._src.constrained.problem import Constraints, Duals, Problem, ValueFn
+from optax_ext._src.constrained.sparse_newton import SparseNewton
 from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.protocol import first_status
@@ -47,6 +48,7 @@ class _Scales(NamedTuple):
 
     objective: Array  # For each parameter.
     constraints: Array
+    sizes: PyTree
 
 
 class _Linearisation(NamedTuple):
@@ -69,7 +71,7 @@ class _Loop(NamedTuple):
     status: Array
 
 
-def certify(constraints: Constraints, candidate: Candidate) -> Verdict:
+def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) -> Verdict:
     params, args, objective = candidate.params, candidate.args, candidate.objective
     assert objective is not None
     problem = constraints.on(params, args)
@@ -86,7 +88,14 @@ def certify(constraints: Constraints, candidate: Candidate) -> Verdict:
         return derivatives.within(derivatives.with_gradient(merit)(x, *rest), x, *problem.box)
 
     zeros, seed = jnp.zeros_like(given_duals.constraints), jnp.ones((), problem.dtype)
-    traced = Objective.trace(evaluate, params, Penalty(zeros, zeros), zeros)
+    structure = sparsity.find(problem, fun, params) if has_matrices else None
+    trace = Objective.trace if structure is None else Objective.without_hessian
+    traced = trace(evaluate, params, Penalty(zeros, zeros), zeros)
+    functions = list(traced.functions)
+    if structure is not None:
+        flattened = sparsity.flattened(problem, fun, params)
+        functions.append(structure.trace(flattened, trees.ravel(params), zeros))
+        functions.append(widening.Function.of(problem.constraints, params))
     coordinates = traced.coordinates
     encode, decode = coordinates.encode, coordinates.decode
 
@@ -103,11 +112,24 @@ def certify(constraints: Constraints, candidate: Candidate) -> Verdict:
 
     def body(cast: widening.Cast, precision: Precision, linearise: Any, *functions: Any) -> _Loop:
         x, start, seed, duals = cast(given)
-        objective = traced.bind(functions)
-        method = _Multipliers(problem, objective, linearise, seed, start, cast(scales), precision)
-        return method.run(x, duals, is_due, is_claimed)
+        objective, wide = traced.bind(functions), cast(scales)
+        ratio = precision.eps**PENALTY_EXPONENT
+        if structure is None and not coordinates.is_flat:
+            ratio = min(ratio, MAX_MATRIX_FREE_PENALTY)
+        weights = ratio * wide.objective / wide.constraints**2
+        # A failed run can leave multipliers that shift a constraint by more than its whole scale.
+        has_diverged = jnp.any(jnp.abs(duals) > weights * wide.constraints) & ~is_claimed
+        penalty = Penalty(jnp.where(has_diverged, 0, duals), weights)
+        if structure is not None:
+            box, sizes = cast(problem.box.flat()), trees.ravel(wide.sizes)
+            first, products, values = functions
+            newton = SparseNewton(structure, products, values, is_ineq, box, sizes, wide.objective)
+            objective = traced.bind([first])._replace(newton_step=newton.step)
+            x, penalty = newton.prepare(x, penalty, duals, wide.constraints)
+        method = _Multipliers(problem, objective, linearise, seed, start, wide, precision)
+        return method.run(x, penalty, is_due)
 
-    end = candidate.run_widened(body, [linearisation, *traced.functions], returned)
+    end = candidate.run_widened(body, [linearisation, *functions], returned)
     end = end._replace(x=decode(end.x), lagrangian_grad=decode(end.lagrangian_grad))
     return _verdict(problem, fun, candidate, end, scales, float(returned.eps))
 
@@ -140,7 +162,8 @@ def _estimate_scales(
         lambda s, g, r: s * (jnp.abs(g[0]) + change(r)), sizes, grads, lagrangian_grads
     )
     found = total / trees.size(x), change(c)
-    return _Scales(*(jnp.where((scale > 0) & (scale < jnp.inf), scale, 1) for scale in found))
+    objective, constraints = (jnp.where((x > 0) & (x < jnp.inf), x, 1) for x in found)
+    return _Scales(objective, constraints, sizes)
 
 
 def _max_violation(scales: _Scales, eps: float) -> Array:
@@ -158,18 +181,12 @@ class _Multipliers(NamedTuple):
     scales: _Scales
     precision: Precision
 
-    def run(self, x: PyTree, duals: Array, is_due: Array, is_claimed: Array) -> _Loop:
-        ratio = self.precision.eps**PENALTY_EXPONENT
-        if not self.objective.coordinates.is_flat:
-            ratio = min(ratio, MAX_MATRIX_FREE_PENALTY)
-        weights = ratio * self.scales.objective / self.scales.constraints**2
-        zero, zeros, count = jnp.zeros_like(self.seed), jnp.zeros_like(duals), jnp.int32(0)
+    def run(self, x: PyTree, penalty: Penalty, is_due: Array) -> _Loop:
+        zero, zeros, count = jnp.zeros_like(self.seed), jnp.zeros_like(penalty.duals), jnp.int32(0)
         status = jnp.where(is_due, jnp.int32(Status.RUNNING), jnp.int32(Status.STALLED))
-        # A failed run can leave multipliers that shift a constraint by more than its whole scale.
-        has_diverged = jnp.any(jnp.abs(duals) > weights * self.scales.constraints) & ~is_claimed
         first = _Loop(
             x=x,
-            penalty=Penalty(jnp.where(has_diverged, 0, duals), weights),
+            penalty=penalty,
             margins=zeros,
             violation=zero + jnp.inf,
             decrease=zero,

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from optax_ext._src.core import checks, protocol, trees
 from optax_ext._src.core.bounds import Box, bounds, check_numbers
+from optax_ext._src.core.sparse_matrix import Sparsity
 from optax_ext._src.types import PyTree
 
 ValueFn: TypeAlias = Callable[[PyTree], Array]  # A scalar function of the parameters alone.
@@ -67,11 +68,16 @@ class Constraints:
     ineq: Callable[..., PyTree] | None
     lower: PyTree
     upper: PyTree
+    jac_sparsity: Sparsity | None = None
+    hess_sparsity: Sparsity | None = None
 
     @classmethod
-    def checked(cls, eq: Any, ineq: Any, lower: PyTree, upper: PyTree) -> "Constraints":
+    def checked(
+        cls, eq: Any, ineq: Any, lower: PyTree, upper: PyTree, **hints: Any
+    ) -> "Constraints":
         check_numbers(lower, upper)
-        return cls(_jit_checked("eq", eq), _jit_checked("ineq", ineq), lower, upper)
+        patterns = {name: Sparsity.of(name, hint) for name, hint in hints.items()}
+        return cls(_jit_checked("eq", eq), _jit_checked("ineq", ineq), lower, upper, **patterns)
 
     def on(self, params: PyTree, args: tuple[Any, ...]) -> "Problem":
         functions = self.eq, self.ineq

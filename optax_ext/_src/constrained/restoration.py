@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.constrained import sparsity
 from optax_ext._src.core import trees
 from optax_ext._src.core.bounds import Box
 from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
+from optax_ext._src.linalg import matrices, saddle_point
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.linalg.symmetric_indefinite import inverse_and_inertia
 from optax_ext._src.types import PyTree
@@ -52,8 +54,56 @@ def perturb(params: PyTree, box: Box, seed: Array) -> PyTree:
     return jax.tree.map(perturb_leaf, params, probe_vector(params, seed), *box)
 
 
+class _Model(NamedTuple):
+    """Half the squared violation at a point, to second order."""
+
+    value: Array
+    grad: Array
+    diagonal: Array  # Of the Hessian.
+    # Given what to add to that, it returns H⁻¹ grad and the number of positive eigenvalues.
+    solve: Callable[[Array], tuple[Array, Array]]
+
+
+def _dense_model(violation: Callable[[Array], Array], x: Array, free: Array) -> _Model:
+    def grad_with_aux(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, grad = jax.value_and_grad(violation)(x)
+        return grad, (value, grad)
+
+    hessian, (value, grad) = jax.jacfwd(grad_with_aux, has_aux=True)(x)
+    hessian, grad = matrices.masked(hessian, free, free), jnp.where(free, grad, 0)
+
+    def solve(shifts: Array) -> tuple[Array, Array]:
+        inverse = inverse_and_inertia(hessian + jnp.diag(shifts), jnp.abs(x) + 1)
+        return matmul(inverse.matrix, grad), inverse.num_positive
+
+    return _Model(value, grad, jnp.diag(hessian), solve)
+
+
+def _sparse_model(
+    excess: Callable[[Array], Array], structure: sparsity.Structure, x: Array, free: Array
+) -> _Model:
+    """The Hessian Σ cᵢ ∇²cᵢ + JᵀJ is the Schur complement of a KKT matrix with D = I."""
+    c = excess(x)
+    products = sparsity.kkt_products(lambda x: (jnp.zeros((), x.dtype), excess(x)))
+    grad, _, hessian, jacobian, _ = structure.expand(products, x, c, free)
+    ones = jnp.ones_like(c)
+
+    def solve(shifts: Array) -> tuple[Array, Array]:
+        shifted = matrices.plus_diagonal(hessian, shifts)
+        system = saddle_point.System(structure.layout, shifted, jacobian, ones)
+        factor = system.factorize(jnp.abs(x) + 1)
+        return system.solve(factor, grad, jnp.zeros_like(c))[0], factor.num_positive
+
+    diagonal = matrices.diagonal(hessian) + matrices.mapped(jnp.square, jacobian).rmatvec(ones)
+    return _Model(jnp.sum(jnp.square(c)) / 2, grad, diagonal, solve)
+
+
 def minimize_violation(
-    excess: Callable[[Array], Array], box: Box, x: Array, eps: float
+    excess: Callable[[Array], Array],
+    box: Box,
+    x: Array,
+    eps: float,
+    structure: sparsity.Structure | None,
 ) -> tuple[Array, Array]:
     """Returns the least infeasible point found from `x`, and a `Status`: `RUNNING` on success.
 
@@ -63,27 +113,25 @@ def minimize_violation(
     def violation(x: Array) -> Array:
         return jnp.sum(jnp.square(excess(x))) / 2
 
-    def grad_with_aux(x: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, grad = jax.value_and_grad(violation)(x)
-        return grad, (value, grad)
-
     first_value = violation(x)
     free = box.lower < box.upper
 
     def body(state: _State) -> _State:
         x, damping = state.x, state.damping
         sizes = jnp.abs(x) + 1
-        hessian, (value, full_grad) = jax.jacfwd(grad_with_aux, has_aux=True)(x)
-        grad = jnp.where(free, full_grad, 0)
-        bound_slack = jnp.abs(box.bound_ahead(-full_grad) - x)
-        curvature = jnp.sum(jnp.where(free, jnp.abs(jnp.diag(hessian)) * x * x, 0))
+        if structure is None:
+            model = _dense_model(violation, x, free)
+        else:
+            model = _sparse_model(excess, structure, x, free)
+        value, grad = model.value, model.grad
+        bound_slack = jnp.abs(box.bound_ahead(-grad) - x)
+        curvature = jnp.sum(jnp.abs(model.diagonal) * x * x)
         # The bound ahead acts as a curvature that stops the step there (Coleman and Li, 1996).
         diagonal = jnp.abs(grad) / jnp.maximum(bound_slack, eps**2 * sizes)
         diagonal += damping * (jnp.abs(grad * sizes).max() + eps * value) / sizes**2
-        hessian = jnp.where(free[:, None] & free[None, :], hessian, 0) + jnp.diag(diagonal)
-        inverse = inverse_and_inertia(hessian, sizes)
-        step = jnp.clip(-matmul(inverse.matrix, grad), *(TAU * (bound - x) for bound in box))
-        definite = inverse.num_positive == len(x)
+        ascent, num_positive = model.solve(diagonal)
+        step = jnp.clip(-ascent, *(TAU * (bound - x) for bound in box))
+        definite = num_positive == len(x)
         actual_reduction = value - violation(x + step)
         accepted = definite & (actual_reduction > 0)
         x, value = trees.where(accepted, (x + step, value - actual_reduction), (x, value))

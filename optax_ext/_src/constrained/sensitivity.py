@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
-from optax_ext._src.constrained import certificate, kkt_conditions
+from optax_ext._src.constrained import certificate, kkt_conditions, sparse_newton, sparsity
 from optax_ext._src.constrained.problem import Constraints
 from optax_ext._src.core import trees
 from optax_ext._src.core.bounds import check_bounds
@@ -23,8 +24,11 @@ from optax_ext._src.types import PyTree
 NEGLIGIBLE_VIOLATION = 1e-6
 
 
-def make_spec(constraints: Constraints, *, dense: bool) -> SolverSpec:
-    """Returns the spec of a method whose state has `multipliers` and `progress`."""
+def make_spec(constraints: Constraints, *, has_matrices: bool) -> SolverSpec:
+    """Returns the spec of a method whose state has `multipliers` and `progress`.
+
+    If the method `has_matrices`, dense or sparse, so have its certificate and its derivatives.
+    """
 
     def violation(params: PyTree, *args: Any) -> Array:
         problem = constraints.on(params, args)
@@ -62,13 +66,17 @@ def make_spec(constraints: Constraints, *, dense: bool) -> SolverSpec:
         infeasibility=violation,
         resume=resume,
         finalize=finalize,
-        certify=functools.partial(certificate.certify, constraints),
-        differentiate=functools.partial(_differentiate, constraints, dense),
+        certify=functools.partial(certificate.certify, constraints, has_matrices),
+        differentiate=functools.partial(_differentiate, constraints, has_matrices),
     )
 
 
 def _differentiate(
-    constraints: Constraints, dense: bool, objective: Any, args: tuple[Any, ...], solution: Solution
+    constraints: Constraints,
+    has_matrices: bool,
+    objective: Any,
+    args: tuple[Any, ...],
+    solution: Solution,
 ) -> Solution:
     """Returns the solution with its derivatives as a saddle point of the Lagrangian.
 
@@ -103,12 +111,23 @@ def _differentiate(
         unused = trees.sub(x, point), jnp.where(active, 0, y)
         return lagrangian(point, jnp.where(active, y, 0)) + trees.dot(unused, unused) / 2
 
+    def fun(x: PyTree) -> Array:
+        return objective(x, *args)
+
+    solve = None
+    if has_matrices and (structure := sparsity.find(problem, fun, params)) is not None:
+        evaluate, free = sparsity.flattened(problem, fun, params), ~ravel_pytree(at_bound)[0]
+        point = trees.ravel(params), jnp.where(active, duals.constraints, 0)
+        solve = functools.partial(
+            sparse_newton.solve_active, structure, evaluate, *point, free, active
+        )
     saddle = implicit_diff.implicit_root(
         solution._replace(params=(params, duals.constraints)),
         jax.grad(function),
         function,
-        UNCONSTRAINED._replace(jacobian="reverse" if dense else None),
+        UNCONSTRAINED._replace(jacobian="reverse" if has_matrices else None),
         is_saddle=True,
+        solve=solve,
     )
     x, y = saddle.params
 

@@ -17,6 +17,7 @@ from optax_ext._src.compat import equinox
 from optax_ext._src.core import builder, checks, protocol, wrappers
 from optax_ext._src.core.functions import with_keywords
 from optax_ext._src.core.protocol import Method, SolverSpec
+from optax_ext._src.core.sparse_matrix import Sparsity
 from optax_ext._src.tracing import capture, intake, staging
 from optax_ext._src.tracing.precision import full_precision
 from optax_ext._src.tracing.staging import Static, UserFunction
@@ -98,7 +99,7 @@ def _setting(leaf: Any) -> Any:
         return UserFunction(leaf)
     if checks.is_traced(leaf) or isinstance(leaf, float):
         return leaf
-    if isinstance(leaf, int | str):
+    if isinstance(leaf, int | str | Sparsity):
         return Static(leaf)
     is_count = np.ndim(leaf) == 0 and jax.dtypes.issubdtype(leaf.dtype, np.integer)
     return Static(int(leaf)) if is_count else leaf
@@ -108,6 +109,8 @@ def _snapshot(name: str, value: Any) -> Any:
     """A setting with copies of its arrays, so that it stays as it was when it was checked."""
     if name in _LIKE_PARAMS:
         return jax.tree.map(intake.snapshot, value)
+    if name.endswith("_sparsity"):
+        return Sparsity.of(name, value)
     return (
         np.array(value) if name == "matrix" and isinstance(value, list) else intake.snapshot(value)
     )

@@ -51,6 +51,37 @@ class SparseMatrix:
         return jax.ops.segment_sum(terms, self.columns, self.shape[1])
 
 
+@dataclasses.dataclass(frozen=True)
+class Sparsity:
+    """Where a matrix may have entries, as a hashable setting."""
+
+    shape: tuple[int, ...]
+    indices: bytes = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, name: str, matrix: Any) -> "Sparsity | None":
+        """A sparse matrix counts with all that it stores, and an array with all that is not 0."""
+        if matrix is None or isinstance(matrix, cls):
+            return matrix
+        if is_traced(matrix.indices if hasattr(matrix, "nse") else matrix):
+            raise TypeError(f"{name} sets shapes, so it cannot be traced. Make it with NumPy.")
+        if hasattr(matrix, "nse"):
+            indices = stored_entries(plain_bcoo(matrix))[1]
+        elif is_sparse(matrix):
+            indices = matrix.tocoo().coords
+        else:
+            matrix = np.atleast_1d(matrix)
+            indices = np.nonzero(matrix)
+        if len(matrix.shape) != 2:
+            raise ValueError(f"{name} must be a matrix, dense or sparse, got shape {matrix.shape}.")
+        return cls(tuple(matrix.shape), np.array(indices, np.int64).tobytes())
+
+    @property
+    def entries(self) -> np.ndarray:
+        """Their rows, and their columns."""
+        return np.frombuffer(self.indices, np.int64).reshape(2, -1)
+
+
 def is_sparse(value: Any) -> bool:
     """Whether it is a sparse matrix of SciPy's or JAX's, without importing either."""
     kind = type(value)  # A data frame has an attribute for each of its columns.

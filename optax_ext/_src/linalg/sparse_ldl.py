@@ -1,13 +1,18 @@
-"""LDLᵀ of a sparse quasi-definite matrix, which exists in any order (Vanderbei, 1995)."""
+"""LDLᵀ of a sparse symmetric matrix, in an order that is fixed beforehand."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from optax_ext._src.compat import scalar_loops
 from optax_ext._src.compat.scalar_loops import Memory
 from optax_ext._src.linalg.sparse_ordering import Pattern
+
+# Our own. A pivot within this many eps of the terms that cancelled in it counts as 0.
+PIVOT_ROUNDINGS = 1000
 
 
 class Factor(NamedTuple):
@@ -16,56 +21,101 @@ class Factor(NamedTuple):
     has_inertia: Array  # Whether each pivot had the sign that was expected of it.
 
 
-def factorize(pattern: Pattern, entries: Array, min_pivots: Array) -> Factor:
-    """Returns the factor of the matrix whose lower triangle has `entries` in `pattern`.
+class _Column(NamedTuple):
+    """A column of the Schur complement, when its turn comes."""
 
-    Each unknown's pivot is given the sign of its `min_pivots`, and at least that size. Rounding can
-    take that from it. The columns are computed from left to right.
+    pivot: Array
+    terms: Array  # The sum of the sizes of the pivot's terms.
+    largest: Array  # The size of its largest entry.
+
+
+def factorize(pattern: Pattern, entries: Array, min_pivots: Array) -> Factor:
+    """Returns the factor of a quasi-definite matrix, which exists in any order (Vanderbei, 1995).
+
+    Its lower triangle has `entries` in `pattern`. Each unknown's pivot is given the sign of its
+    `min_pivots`, and at least that size. Rounding can take that from it.
     """
     floors = min_pivots[pattern.order]
+
+    def invert(column: _Column, floor: Array) -> Array:
+        return jnp.sign(floor) / jnp.maximum(jnp.abs(column.pivot), jnp.abs(floor))
+
+    lower, inverse_pivots, pivots = _left_looking(pattern, entries, floors, invert)
+    return Factor(lower, inverse_pivots, (pivots * jnp.sign(floors) > 0).all())
+
+
+def factorize_indefinite(pattern: Pattern, entries: Array, signs: Array) -> tuple[Array, Array]:
+    """Returns L and the inverse pivots of an equilibrated matrix, whose signs are its inertia.
+
+    A column that is 0 but for rounding is dropped: its inverse pivot is 0. Any other pivot is
+    raised to √eps of its column, which refinement makes up for (static pivoting: Li and Demmel,
+    1998). If rounding hides its sign, it takes that in `signs`, in the order of elimination.
+    """
+    eps = float(jnp.finfo(entries.dtype).eps)
+
+    def invert(column: _Column, sign: Array) -> Array:
+        noise = PIVOT_ROUNDINGS * eps * column.terms
+        size = jnp.abs(column.pivot)
+        is_null = (size <= noise) & (jnp.square(column.largest) <= noise * column.terms)
+        sign = jnp.where(size <= noise, sign, jnp.sign(column.pivot))
+        return jnp.where(is_null, 0, sign / jnp.maximum(size, eps**0.5 * column.largest))
+
+    return _left_looking(pattern, entries, signs, invert)[:2]
+
+
+def _left_looking(
+    pattern: Pattern, entries: Array, settings: Array, invert: Callable[[_Column, Array], Array]
+) -> tuple[Array, Array, Array]:
+    """Returns L, each `invert(column, setting)`, and the pivots as they were computed."""
 
     def eliminate(memory: Memory, step: Array, carry: Any) -> Any:
         entries, inverse_pivots, work = carry
 
-        def subtract_column(memory: Memory, position: Array, work: Array) -> Array:
+        def subtract_column(memory: Memory, position: Array, carry: Any) -> Any:
+            work, terms = carry
             first = memory.get(pattern.by_row, position)
-            column = memory.get(pattern.columns, first)
-            multiple = memory.get(entries, first) * memory.get(inverse_pivots, column)
+            column, entry = memory.get(pattern.columns, first), memory.get(entries, first)
+            multiple = entry * memory.get(inverse_pivots, column)
 
             def subtract(memory: Memory, entry: Array, work: Array) -> Array:
                 row = memory.get(pattern.rows, entry)
                 return memory.add(work, row, -multiple * memory.get(entries, entry))
 
-            return memory.loop(
-                first, memory.get(pattern.column_offsets, column + 1), subtract, work
-            )
+            stop = memory.get(pattern.column_offsets, column + 1)
+            return memory.loop(first, stop, subtract, work), terms + jnp.abs(multiple * entry)
+
+        # A loop that both read and cleared `work` would make jax 0.10 copy it for each entry.
+        def scatter(memory: Memory, entry: Array, work: Array) -> Array:
+            return memory.put(work, memory.get(pattern.rows, entry), memory.get(entries, entry))
 
         def gather(memory: Memory, entry: Array, carry: Any) -> Any:
-            entries, work = carry
-            row = memory.get(pattern.rows, entry)
-            entries = memory.add(entries, entry, memory.get(work, row))
-            return entries, memory.put(work, row, jnp.zeros((), work.dtype))
+            entries, largest = carry
+            value = memory.get(work, memory.get(pattern.rows, entry))
+            return memory.put(entries, entry, value), jnp.maximum(largest, jnp.abs(value))
 
-        start, stop = (memory.get(pattern.row_offsets, step + end) for end in (0, 1))
-        work = memory.loop(start, stop - 1, subtract_column, work)
         start, stop = (memory.get(pattern.column_offsets, step + end) for end in (0, 1))
-        entries, work = memory.loop(start, stop, gather, (entries, work))
-        floor = memory.get(floors, step)
-        pivot = jnp.sign(floor) * jnp.maximum(jnp.abs(memory.get(entries, start)), jnp.abs(floor))
-        return entries, memory.put(inverse_pivots, step, 1 / pivot), work
+        work = memory.loop(start, stop, scatter, work)
+        first, last = (memory.get(pattern.row_offsets, step + end) for end in (0, 1))
+        work, terms = memory.loop(first, last - 1, subtract_column, (work, zero))
+        entries, largest = memory.loop(start, stop, gather, (entries, zero))
+        pivot = memory.get(entries, start)
+        inverse = invert(
+            _Column(pivot, terms + jnp.abs(pivot), largest), memory.get(settings, step)
+        )
+        return entries, memory.put(inverse_pivots, step, inverse), work
 
-    zeros = jnp.zeros_like(floors)
-    entries, inverse_pivots, _ = scalar_loops.loop(len(floors), eliminate, (entries, zeros, zeros))
+    zero: Any = np.zeros((), entries.dtype)
+    zeros = jnp.zeros_like(settings)
+    entries, inverse_pivots, _ = scalar_loops.loop(len(zeros), eliminate, (entries, zeros, zeros))
     lower = jnp.where(pattern.rows == pattern.columns, 0, entries * inverse_pivots[pattern.columns])
-    has_inertia = (entries[pattern.column_offsets[:-1]] * jnp.sign(floors) > 0).all()
-    return Factor(lower, inverse_pivots, has_inertia)
+    return lower, inverse_pivots, entries[pattern.column_offsets[:-1]]
 
 
-def solve(pattern: Pattern, factor: Factor, b: Array) -> Array:
-    count = len(factor.lower)
+def solve(pattern: Pattern, lower: Array, inverse_pivots: Array, b: Array) -> Array:
+    count = len(lower)
 
     def substitute(memory: Memory, entry: Array, x: Array, source: Array, target: Array) -> Array:
-        term = memory.get(factor.lower, entry) * memory.get(x, memory.get(source, entry))
+        term = memory.get(lower, entry) * memory.get(x, memory.get(source, entry))
         return memory.add(x, memory.get(target, entry), -term)
 
     def forward(memory: Memory, entry: Array, x: Array) -> Array:
@@ -74,5 +124,5 @@ def solve(pattern: Pattern, factor: Factor, b: Array) -> Array:
     def backward(memory: Memory, number: Array, x: Array) -> Array:
         return substitute(memory, count - 1 - number, x, pattern.rows, pattern.columns)
 
-    x = scalar_loops.loop(count, forward, b[pattern.order]) * factor.inverse_pivots
+    x = scalar_loops.loop(count, forward, b[pattern.order]) * inverse_pivots
     return scalar_loops.loop(count, backward, x)[pattern.steps]

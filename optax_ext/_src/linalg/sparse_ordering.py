@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optax_ext._src.tracing.sparsity.index_sets import TooDense
+
 # Our own. A factorisation of this many multiplications takes some seconds as a scalar loop.
 MAX_MULTIPLICATIONS = 2 * 10**9
 MAX_FACTOR_ENTRIES = 2 * 10**7
-
-
-class TooDense(ValueError):
-    """The factor would be past the limits."""
 
 
 class Pattern(NamedTuple):
@@ -29,21 +27,47 @@ class Pattern(NamedTuple):
     row_offsets: Any
 
 
-def analyse(size: int, rows: np.ndarray, columns: np.ndarray) -> tuple[Pattern, np.ndarray]:
-    """Returns the pattern for a symmetric matrix with these entries, and each one's place in it."""
+def adjacency(size: int, rows: np.ndarray, columns: np.ndarray) -> Any:
+    """Returns the graph of a symmetric matrix with these entries and a diagonal, as SciPy's CSR."""
+    import scipy.sparse
+
+    graph = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
+    return (graph + graph.T + scipy.sparse.eye_array(size, dtype=bool)).tocsr()
+
+
+def minimum_degree(graph: Any) -> np.ndarray:
+    """Returns the step at which each unknown is eliminated."""
     import scipy.sparse
     import scipy.sparse.linalg
 
-    graph = scipy.sparse.coo_array((np.ones(len(rows)), (rows, columns)), (size, size))
-    graph = graph + graph.T
-    dominant = scipy.sparse.diags_array(graph.sum(axis=0) + 1) + graph
+    dominant = scipy.sparse.diags_array(np.diff(graph.indptr) + 1.0) + graph
     # SciPy gives SuperLU's minimum degree ordering only with a factor, so that one is kept empty.
     options = {"drop_tol": 1.0, "fill_factor": 1, "permc_spec": "MMD_AT_PLUS_A"}
-    steps = scipy.sparse.linalg.spilu(
+    return scipy.sparse.linalg.spilu(
         dominant.tocsc(), diag_pivot_thresh=0, options={"SymmetricMode": True}, **options
     ).perm_c.astype(np.int64)
+
+
+def narrow_band(graph: Any) -> np.ndarray:
+    """As `minimum_degree`, by the reverse Cuthill-McKee method, which suits a long thin graph."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    return np.argsort(reverse_cuthill_mckee(graph, symmetric_mode=True))
+
+
+def analyse(
+    size: int, rows: np.ndarray, columns: np.ndarray, steps: np.ndarray | None = None
+) -> tuple[Pattern, np.ndarray]:
+    """Returns the pattern for a symmetric matrix with these entries, and each one's place in it.
+
+    `steps` is the order of elimination, if that is not to be `minimum_degree`.
+    """
+    import scipy.sparse
+
+    graph = adjacency(size, rows, columns)
+    steps = minimum_degree(graph) if steps is None else steps
     order = np.argsort(steps)
-    filled = _filled(scipy.sparse.tril(dominant.tocsr()[order][:, order], format="csc"))
+    filled = _filled(scipy.sparse.tril(graph[order][:, order], format="csc"))
 
     lengths = np.array([len(column) for column in filled])
     factor_rows, factor_columns = np.concatenate(filled), np.repeat(np.arange(size), lengths)

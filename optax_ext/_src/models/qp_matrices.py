@@ -19,6 +19,7 @@ from optax_ext._src.core import checks, datasets
 from optax_ext._src.core.sparse_matrix import SparseMatrix, is_sparse, plain_bcoo, stored_entries
 from optax_ext._src.linalg import sparse_ordering
 from optax_ext._src.tracing import intake
+from optax_ext._src.tracing.sparsity.index_sets import TooDense
 
 MAX_DENSE_VARIABLES = 5_000  # A step then takes seconds, and the result holds 400 MB.
 MAX_DENSE_ENTRIES = 5 * 10**7
@@ -104,7 +105,7 @@ def _structure(P: _Indices, *constraints: _Indices) -> Structure:
     rows, columns = np.append(hessian[1], size + jacobian[1]), np.append(hessian[2], jacobian[2])
     try:
         pattern, places = sparse_ordering.analyse(size + shape[0], rows, columns)
-    except sparse_ordering.TooDense:
+    except TooDense:
         raise ValueError(
             "The factor of this sparse problem would be too large, as it is for a random pattern. "
             f"Up to {MAX_DENSE_VARIABLES:,} variables, pass dense arrays. Beyond that, use "

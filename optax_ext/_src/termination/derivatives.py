@@ -66,6 +66,13 @@ class Objective(NamedTuple):
     functions: Sequence[Any]  # The evaluation, and the Hessian's products if JAX can derive them.
     batch_size: int  # Of those products, if the coordinates are flat.
     data: tuple[Any, ...] = ()  # The arguments after the parameters, from the seed on.
+    newton_step: Callable[..., Any] | None = None  # Of a `LocalModel`, if the caller has its own.
+
+    @classmethod
+    def without_hessian(cls, evaluate: Evaluate, params: PyTree, *data: Any) -> "Objective":
+        """For real parameters, and a caller that will give it a `newton_step`."""
+        seed = jnp.ones((), trees.scalar_type(params))
+        return cls(Coordinates(params, False), [Function.of(evaluate, params, seed, *data)], 1)
 
     @classmethod
     def trace(cls, evaluate: Evaluate, params: PyTree, *data: Any) -> "Objective":

@@ -136,7 +136,9 @@ def refine(
         x = state.found.x
         at, sizes = objective.evaluate(x), typical_size(x, start)
         model = LocalModel(objective, x, at, sizes, precision)
-        if objective.coordinates.is_flat:
+        if objective.newton_step is not None:
+            newton = objective.newton_step(model)
+        elif objective.coordinates.is_flat:
             newton = newton_step.dense(model)
         else:
             newton = newton_step.matrix_free(model, max_products - state.num_products)

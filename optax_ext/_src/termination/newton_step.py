@@ -44,7 +44,7 @@ class NewtonStep(NamedTuple):
     num_products: Array
 
 
-def _binding(x: PyTree, at: Evaluation, diagonal: PyTree) -> tuple[PyTree, PyTree]:
+def binding(x: PyTree, at: Evaluation, diagonal: PyTree) -> tuple[PyTree, PyTree]:
     """Returns which parameters are free, and the step that takes the others to their bounds.
 
     A parameter is not free if its diagonal Newton step would cross its bound (Bertsekas, 1982).
@@ -62,7 +62,7 @@ def _binding(x: PyTree, at: Evaluation, diagonal: PyTree) -> tuple[PyTree, PyTre
     return free, jax.tree.map(lambda is_free, gap: jnp.where(is_free, 0, gap), free, gaps)
 
 
-def _finite(x: Array) -> Array:
+def finite(x: Array) -> Array:
     """A second derivative that does not exist, as at 0 in |x|^1.5, proves nothing."""
     return jnp.where(jnp.isfinite(x), x, 0)
 
@@ -70,9 +70,9 @@ def _finite(x: Array) -> Array:
 def dense(model: LocalModel, damping: Array | None = None) -> NewtonStep:
     """`damping` is added to the unit diagonal."""
     x, at, sizes, eps = model.x, model.at, model.sizes, model.precision.eps
-    hessian = _finite(model.hessian())
+    hessian = finite(model.hessian())
     diagonal, variation = jnp.abs(jnp.diagonal(hessian)), jnp.abs(matmul(x, matmul(hessian, x)))
-    free, to_bounds = _binding(x, at, diagonal)
+    free, to_bounds = binding(x, at, diagonal)
     identity = jnp.eye(len(x), dtype=x.dtype)
     if at.bounds is not None:
         hessian = jnp.where(free[:, None] & free[None], hessian, identity)
@@ -170,11 +170,11 @@ def matrix_free(model: LocalModel, budget: Array, damping: Array | None = None) 
     x, at, sizes, eps = model.x, model.at, model.sizes, model.precision.eps
 
     def hessian_times(v: PyTree) -> PyTree:
-        return jax.tree.map(_finite, model.hessian_times(v))
+        return jax.tree.map(finite, model.hessian_times(v))
 
     scales, is_curved = equilibrate(hessian_times, x, jnp.int32(EQUILIBRATION_SWEEPS))
     diagonal = jax.tree.map(lambda s, curved: jnp.where(curved, 1 / (s * s), 0), scales, is_curved)
-    free, to_bounds = _binding(x, at, diagonal)
+    free, to_bounds = binding(x, at, diagonal)
     scales = jax.tree.map(jnp.where, is_curved, scales, sizes)
     scales = jax.tree.map(lambda is_free, s: jnp.where(is_free, s, 0), free, scales)
     matvec, grad = in_units(scales, hessian_times), scaled_by(scales, at.grad)

@@ -6,7 +6,8 @@ inputs, and the compiled code is cached under its program.
 
 Library code is traced only when the cache misses. To know what to trace without running that code,
 the cache remembers its `Request`s: which function it called, and on what types. One that is not
-yet known ends the trace, is remembered and answered, and the trace starts again.
+yet known ends the trace, is remembered and answered, and the trace starts again. A `Derivation`,
+which computes inputs from the values of others, is treated alike.
 """
 
 import collections
@@ -15,7 +16,7 @@ import contextvars
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -121,8 +122,9 @@ class Request(NamedTuple):
     arguments: _Skeleton
     context: _Context
 
-    def answer(self, given: UserFunction, runs_now: bool) -> Any:
+    def answer(self, functions: list[UserFunction], inputs: Any, runs_now: bool) -> Any:
         """A pytree that, called on the arguments' arrays, gives what the function would."""
+        given = functions[self.number]
         if isinstance(given, Supplier):
             inputs = given.function(*self.arguments.filled(self.arguments.types))
             return jax.tree_util.Partial(_first, inputs)
@@ -137,6 +139,40 @@ class Request(NamedTuple):
             return capture.trace(of_arrays, *self.arguments.types, runs_now=runs_now, axes=axes)
 
 
+class Derivation(NamedTuple):
+    """A function that runs on the host at each call, on some of the inputs."""
+
+    function: keys.Keyed
+    sources: tuple[int | keys.Keyed | None, ...]  # An input's position, a constant, or unknown.
+
+    def answer(self, functions: list[UserFunction], inputs: Any, runs_now: bool) -> Any:
+        leaves = jax.tree.leaves(inputs)
+
+        def concrete(source: int | keys.Keyed | None) -> Any:
+            value = leaves[source] if isinstance(source, int) else source and source.value
+            return None if isinstance(value, jax.core.Tracer) else value
+
+        return self.function.value(list(map(concrete, self.sources)))
+
+
+def derived(function: keys.Keyed, arrays: Sequence[Any]) -> Any:
+    """Returns `function.value(values)` as inputs of the staged code that is being traced.
+
+    The values are those that `arrays` have at each call, or None where the host does not know them.
+    """
+    positions, answers = _traced.get()
+
+    def source(array: Any) -> int | keys.Keyed | None:
+        if isinstance(array, jax.core.Tracer):
+            return positions.get(id(array))
+        return keys.Keyed(jax.typeof(array), array)
+
+    request = Derivation(function, tuple(map(source, arrays)))
+    if request not in answers:
+        raise _Unanswered(request)
+    return answers[request]
+
+
 def _first(value: Any, *ignored: Any) -> Any:
     return value
 
@@ -148,6 +184,8 @@ class _Unanswered(BaseException):
 # Those of the call under way, which are read only while library code is traced.
 _functions: contextvars.ContextVar[list[UserFunction]] = contextvars.ContextVar("functions")
 _inside = contextvars.ContextVar("inside", default=False)
+# The position of each input, by its tracer's id, and the answers.
+_traced: contextvars.ContextVar[tuple[dict[int, int], Any]] = contextvars.ContextVar("traced")
 
 
 class _StandIn:
@@ -198,17 +236,17 @@ def is_inside() -> bool:
     return _inside.get()
 
 
-def _jitted(
-    function: Callable[..., Any], skeleton: _Skeleton, requests: tuple[Request, ...]
-) -> Any:
+def _jitted(function: Callable[..., Any], skeleton: _Skeleton, requests: tuple[Any, ...]) -> Any:
     def body(arrays: list[Any], answers: list[Any], flag: Any) -> Any:
         known = dict(zip(requests, answers, strict=True))
-        token = _inside.set(True)
+        positions = {id(leaf): n for n, leaf in enumerate(jax.tree.leaves((arrays, answers)))}
+        token, traced = _inside.set(True), _traced.set((positions, known))
         try:
             with interrupts.polling(flag) as poll:
                 result = function(**skeleton.filled(arrays, lambda number: _StandIn(number, known)))
         finally:
             _inside.reset(token)
+            _traced.reset(traced)
         polls.append(poll.is_used)
         return result
 
@@ -243,7 +281,7 @@ def _using(
     arguments = {name: intake.take(name, value) for name, value in arguments.items()}
     skeleton, arrays, functions = _Skeleton.of(arguments)
     key, runs_now = keys.Keyed((function, skeleton, _Context.current())), capture.is_eager()
-    requests: list[Request] = []
+    requests: list[Request | Derivation] = []
     answers: list[Any] = []
     while True:
         request = remembered = _requests.get(key)
@@ -260,7 +298,7 @@ def _using(
             finally:
                 _functions.reset(token)
         try:
-            answers.append(request.answer(functions[request.number], runs_now))
+            answers.append(request.answer(functions, (arrays, answers), runs_now))
         except TypeError:
             if remembered is None:
                 raise

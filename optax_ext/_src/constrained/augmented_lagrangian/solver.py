@@ -85,7 +85,7 @@ def augmented_lagrangian(
         require("augmented_lagrangian", params=params, value_fn=value_fn)
         return solver.step(state, params, tol)
 
-    spec = sensitivity.make_spec(constraints, dense=False)
+    spec = sensitivity.make_spec(constraints, has_matrices=False)
     return make_solver("augmented_lagrangian", init, step, spec, args_like=args_like)
 
 

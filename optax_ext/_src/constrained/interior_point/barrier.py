@@ -6,14 +6,17 @@ is also the z of that slack. An equality has `s = 0`. A bound slack is the dista
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from optax_ext._src.constrained.interior_point.kkt_system import KKTSystem
+from optax_ext._src.constrained.sparsity import Structure
 from optax_ext._src.core.bounds import Box
+from optax_ext._src.linalg import matrices
+from optax_ext._src.linalg.matrices import Matrix, matvec, rmatvec
 from optax_ext._src.linalg.products import matmul
 
 KAPPA_SIGMA = 1e10  # A multiplier stays within this factor of μ over its slack, (16).
@@ -39,10 +42,11 @@ class Derivatives(NamedTuple):
     f: Array
     c: Array
     grad: Array
-    jacobian: Array
-    hessian: Array  # W, of the Lagrangian.
+    jacobian: Matrix
+    hessian: Matrix  # W, of the Lagrangian.
     f_noise: Array  # The rounding errors in f and in each constraint.
     c_noise: Array
+    is_misfit: Any  # Whether they have an entry that the sparsity pattern lacks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Barrier:
     box: Box
     is_ineq: np.ndarray
     eps: float
+    structure: Structure | None = None  # None for dense matrices.
 
     @property
     def free(self) -> Array:
@@ -118,24 +123,22 @@ class Barrier:
         products = jnp.concatenate([point.slacks * point.duals, bound_products])
         return products, jnp.concatenate([self.is_ineq, self.bounded.ravel()])
 
-    def kkt_blocks(self, point: Iterate, at: Derivatives) -> tuple[Array, Array, Array]:
+    def kkt_blocks(self, point: Iterate, at: Derivatives) -> tuple[Matrix, Matrix, Array]:
         """Returns W + Σ and J of (11), and D = s / y. A fixed parameter gets the row dx = 0."""
         sigma = (point.bound_duals / self.bound_slacks(point.x)).sum(axis=0)
-        hessian = jnp.where(self.free[:, None] & self.free[None, :], at.hessian, 0)
-        hessian += jnp.diag(jnp.where(self.free, sigma, 1))
-        D = point.slacks / self._ineq_or_one(point.duals)
-        return hessian, jnp.where(self.free[None], at.jacobian, 0), D
+        hessian = matrices.plus_diagonal(at.hessian, jnp.where(self.free, sigma, 1))
+        return hessian, at.jacobian, point.slacks / self._ineq_or_one(point.duals)
 
     def newton_step(
         self, system: KKTSystem, point: Iterate, grad: Array, mu: Array, primal_residual: Array
     ) -> Iterate:
         """Returns the direction of (13) and (12), or of (26) if `primal_residual` is c_soc."""
         centring = jnp.where(self.is_ineq, mu / self._ineq_or_one(point.duals) - point.slacks, 0)
-        dual_residual = self.phi_grad(point.x, grad, mu) + matmul(system.jacobian.T, point.duals)
+        dual_residual = self.phi_grad(point.x, grad, mu) + rmatvec(system.jacobian, point.duals)
         dx, dy = system.solve(-dual_residual, -primal_residual - centring)
         # ds from the linearised s y = μ, or else c + s = 0: whichever loses less to rounding.
         ds = jnp.where(
-            system.D < 1, centring - system.D * dy, -primal_residual - matmul(system.jacobian, dx)
+            system.D < 1, centring - system.D * dy, -primal_residual - matvec(system.jacobian, dx)
         )
         z = point.bound_duals
         dz = (mu - z * jnp.stack([dx, -dx])) / self.bound_slacks(point.x) - z

@@ -8,15 +8,19 @@ raised until the matrix has as many positive eigenvalues as there are parameters
 
 Departures: `M` holds the inverse squares of the parameters' sizes, where the paper has I, and the
 slacks get no δ_w. The inverse drops dependent rows, so there is no δ_c (IC-2), and the negative
-eigenvalues are not counted.
+eigenvalues are not counted. A sparse system is factored by `linalg/saddle_point.py`.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_ext._src.constrained.sparsity import num_kept_rows
+from optax_ext._src.core.sparse_matrix import SparseMatrix
+from optax_ext._src.linalg import matrices, saddle_point
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.linalg.symmetric_indefinite import Inverse, inverse_and_inertia
 
@@ -29,7 +33,7 @@ MAX_SLOW_ATTEMPTS = 6  # Departure: after so many factorisations, the faster gro
 MAX_ATTEMPTS = 40
 
 
-class KKTSystem(NamedTuple):
+class DenseSystem(NamedTuple):
     hessian: Array  # W + Σ + δ_w M.
     jacobian: Array
     D: Array
@@ -57,19 +61,34 @@ class KKTSystem(NamedTuple):
         return dx, (weights * (matmul(self.jacobian, dx) - bottom)).at[self.kept].set(dy)
 
 
+class SparseSystem(NamedTuple):
+    system: saddle_point.System
+    factor: saddle_point.Factor
+    delta_w: Array
+
+    @property
+    def jacobian(self) -> SparseMatrix:
+        return self.system.jacobian
+
+    @property
+    def D(self) -> Array:
+        return self.system.D
+
+    def solve(self, top: Array, bottom: Array) -> tuple[Array, Array]:
+        return self.system.solve(self.factor, top, bottom)
+
+
+KKTSystem: TypeAlias = DenseSystem | SparseSystem
+
+
 class _Attempt(NamedTuple):
     num_attempts: Array
     delta_w: Array
-    inverse: Inverse
+    factor: Any  # It has `num_positive`.
 
 
 def _condensed_weights(D: Array, kept: Array) -> Array:
     return (1 / D).at[kept].set(0)
-
-
-def num_kept_rows(num_params: int, is_ineq: np.ndarray) -> int:
-    """Returns how many constraints get a row: all equalities, and at most 2n inequalities."""
-    return min(len(is_ineq), int((~is_ineq).sum()) + 2 * num_params)
 
 
 def correct_inertia(
@@ -80,7 +99,7 @@ def correct_inertia(
     sizes: Array,
     delta_w_last: Array,
     delta_w_start: Array,
-) -> KKTSystem:
+) -> DenseSystem:
     """Returns the inverted system, with the first δ_w from `delta_w_start` that corrects it."""
     num_params = len(hessian)
     kept, condensed_hessian, kept_jacobian, kept_D = None, hessian, jacobian, D
@@ -93,6 +112,41 @@ def correct_inertia(
     matrix = jnp.block([[condensed_hessian, kept_jacobian.T], [kept_jacobian, -jnp.diag(kept_D)]])
     scales = jnp.concatenate([sizes, 1 / (1 + jnp.abs(kept_jacobian * sizes[None]).max(axis=1))])
     M = jnp.concatenate([sizes**-2, jnp.zeros_like(kept_D)])
+
+    def invert(delta_w: Array) -> Inverse:
+        return inverse_and_inertia(matrix + jnp.diag(delta_w * M), scales)
+
+    empty = Inverse(matrix, jnp.int32(0))
+    _, delta_w, inverse = _algorithm_ic(invert, empty, num_params, delta_w_last, delta_w_start)
+    hessian += jnp.diag(delta_w * M[:num_params])
+    return DenseSystem(hessian, jacobian, D, kept, inverse.matrix, delta_w)
+
+
+def correct_sparse_inertia(
+    system: saddle_point.System, sizes: Array, delta_w_last: Array, delta_w_start: Array
+) -> SparseSystem:
+    """As `correct_inertia`."""
+
+    def shifted(delta_w: Array) -> saddle_point.System:
+        return system._replace(hessian=matrices.plus_diagonal(system.hessian, delta_w / sizes**2))
+
+    _, delta_w, factor = _algorithm_ic(
+        lambda delta_w: shifted(delta_w).factorize(sizes),
+        system.empty_factor(),
+        len(sizes),
+        delta_w_last,
+        delta_w_start,
+    )
+    return SparseSystem(shifted(delta_w), factor, delta_w)
+
+
+def _algorithm_ic(
+    factorize: Callable[[Array], Any],
+    empty: Any,
+    num_params: int,
+    delta_w_last: Array,
+    delta_w_start: Array,
+) -> _Attempt:
     initial = jnp.where(delta_w_last > 0, delta_w_last / KAPPA_W_MINUS_INVERSE, DELTA_W_0)  # IC-3
 
     def body(last: _Attempt) -> _Attempt:
@@ -103,13 +157,9 @@ def correct_inertia(
         delta_w = jnp.where(
             count == 0, delta_w_start, jnp.where(delta_w == 0, initial, growth * delta_w)
         )
-        inverse = inverse_and_inertia(matrix + jnp.diag(delta_w * M), scales)  # IC-4
-        return _Attempt(count + 1, delta_w, inverse)
+        return _Attempt(count + 1, delta_w, factorize(delta_w))  # IC-4
 
     def cond(last: _Attempt) -> Array:
-        return (last.inverse.num_positive < num_params) & (last.num_attempts < MAX_ATTEMPTS)
+        return (last.factor.num_positive < num_params) & (last.num_attempts < MAX_ATTEMPTS)
 
-    start = _Attempt(jnp.int32(0), delta_w_start, Inverse(matrix, jnp.int32(0)))
-    end = lax.while_loop(cond, body, start)
-    hessian += jnp.diag(end.delta_w * M[:num_params])
-    return KKTSystem(hessian, jacobian, D, kept, end.inverse.matrix, end.delta_w)
+    return lax.while_loop(cond, body, _Attempt(jnp.int32(0), delta_w_start, empty))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_ext._src.constrained import kkt_conditions, monitor, sensitivity
-from optax_ext._src.constrained.interior_point import kkt_system, step
+from optax_ext._src.constrained import kkt_conditions, monitor, sensitivity, sparsity
+from optax_ext._src.constrained.interior_point import step
 from optax_ext._src.constrained.interior_point.barrier import Barrier
 from optax_ext._src.constrained.interior_point.step import BarrierState
 from optax_ext._src.constrained.kkt_conditions import Accuracy, Linearised, Scales, Scaling
@@ -20,13 +20,11 @@ from optax_ext._src.core.builder import make_solver
 from optax_ext._src.core.protocol import Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.core.trees import ravel, unravel
-from optax_ext._src.linalg.products import matmul
+from optax_ext._src.linalg.matrices import matvec, rmatvec
 from optax_ext._src.termination import tolerances
 from optax_ext._src.types import PyTree
 
-MAX_ROWS = 5_000  # The side of the KKT matrix, whose eigenvalues take most of a minute there.
-MAX_ENTRIES = 10**8  # Of the Jacobian.
-# The rest are our own.
+# All are our own.
 STEPS_BEFORE_LENIENT = 3  # So many in a row without progress loosen the tolerances.
 MAX_STALLED_STEPS = 20  # So many end the run.
 MAX_FINAL_STEP = 0.1  # Relative. The scales are the last point's, so a longer step voids them.
@@ -52,6 +50,8 @@ def interior_point(
     lower: PyTree = None,
     upper: PyTree = None,
     args_like: tuple[Any, ...] = (),
+    jac_sparsity: Any = None,
+    hess_sparsity: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Newton's method on the KKT conditions of `eq = 0`, `ineq ≤ 0`, `lower ≤ params ≤ upper`.
 
@@ -59,6 +59,7 @@ def interior_point(
     inertia correction, a filter line search and feasibility restoration. The start may be
     infeasible, and no point outside the bounds is evaluated. Its residual is the largest error in
     the KKT conditions. It differentiates `value_fn` itself, and ignores the incoming gradient.
+    The Hessian and the Jacobian of a large problem are sparse, with a pattern that it finds itself.
 
     Args:
         eq: `eq(params, *args)` returns a scalar, an array or a pytree that must be 0.
@@ -67,6 +68,11 @@ def interior_point(
         upper: Likewise.
         args_like: An example of `args`, from which `init` learns the shapes of the constraints.
             `minimize` and `stream` fill it in.
+        jac_sparsity: The Jacobian's pattern, if the functions hide it: a dense or sparse matrix
+            with a row for each entry of `eq` and then of `ineq`, and a column for each parameter,
+            in the order of `ravel_pytree`. If it lacks an entry, the status is `INVALID_INPUT`.
+        hess_sparsity: Likewise, for the Hessians of the objective and of all the constraints
+            together. One triangle is enough.
 
     Example:
         >>> optimizer = ox.interior_point(eq=lambda x: x @ x - 2, upper=jnp.array([0.2, 9.0]))
@@ -78,11 +84,12 @@ def interior_point(
         Wächter and Biegler, On the Implementation of an Interior-Point Filter Line-Search Algorithm
         for Large-Scale Nonlinear Programming, 2006.
     """
-    constraints = Constraints.checked(eq, ineq, lower, upper)
+    constraints = Constraints.checked(
+        eq, ineq, lower, upper, jac_sparsity=jac_sparsity, hess_sparsity=hess_sparsity
+    )
 
     def init(params: PyTree, args: tuple[Any, ...]) -> InteriorPointState:
         problem = constraints.on(params, args)
-        _check_size(trees.size(params), problem)
         path = BarrierState.init(ravel(params), len(problem.is_ineq))
         fields = monitor.initial_fields(problem, params)
         return InteriorPointState(**fields, grad=trees.zeros_like(params), path=path)
@@ -92,21 +99,23 @@ def interior_point(
     ) -> InteriorPointState:
         return _update(constraints.on(params, args), value_fn, state, params, tol)
 
-    spec = sensitivity.make_spec(constraints, dense=True)
+    spec = sensitivity.make_spec(constraints, has_matrices=True)
     return make_solver(
         "interior_point", init, iterate, spec, needs=["value_fn"], args_like=args_like
     )
 
 
-def _check_size(size: int, problem: Problem) -> None:
-    count = len(problem.is_ineq)
-    num_rows = size + kkt_system.num_kept_rows(size, problem.is_ineq)
-    if num_rows > MAX_ROWS or size * count > MAX_ENTRIES:
+def _find_structure(problem: Problem, fun: ValueFn, params: PyTree) -> sparsity.Structure | None:
+    structure, size = sparsity.find(problem, fun, params), trees.size(params)
+    if structure is None and not sparsity.fits_dense(size, problem.is_ineq):
         raise ValueError(
-            f"interior_point holds dense matrices, and takes at most {MAX_ROWS:,} parameters and "
-            f"constraints in its KKT matrix, and {MAX_ENTRIES:,} entries in their Jacobian. It got "
-            f"{size:,} parameters and {count:,} constraints. Use ox.augmented_lagrangian."
+            f"interior_point found no sparse structure in {size:,} parameters and "
+            f"{len(problem.is_ineq):,} constraints. As dense matrices it takes at most "
+            f"{sparsity.MAX_DENSE_ROWS:,} of both together, and {sparsity.MAX_ENTRIES:,} entries "
+            "in the Jacobian. Use ox.augmented_lagrangian. Or, if the structure lies in arrays "
+            "that are traced, pass jac_sparsity= and hess_sparsity=."
         )
+    return structure
 
 
 def _update(
@@ -119,11 +128,11 @@ def _update(
     def linearise(x: Array) -> Linearised:
         return Linearised.of(problem, fun, unravel(x, params))
 
-    def evaluate(x: Array) -> tuple[Array, Array]:
-        tree = unravel(x, params)
-        return fun(tree).astype(x.dtype), problem.constraints(tree)
-
-    barrier = Barrier(evaluate, problem.box.flat(), problem.is_ineq, float(precision.eps))
+    evaluate = sparsity.flattened(problem, fun, params)
+    structure = _find_structure(problem, fun, params)
+    barrier = Barrier(
+        evaluate, problem.box.flat(), problem.is_ineq, float(precision.eps), structure
+    )
     ended = state.report.status != int(Status.RUNNING)
 
     # A-1, at the first update and wherever the problem or the parameters have changed.
@@ -152,11 +161,11 @@ def _update(
     is_lenient = (progress.idle >= STEPS_BEFORE_LENIENT) | failed
     accuracy = Accuracy.of(precision, is_lenient, problem.dtype)
     sizes = ravel(accuracy.sizes(at.params, progress.extent))
-    objective_terms = jnp.abs(ravel(at.grad)) + matmul(result.abs_hessian, sizes)
+    objective_terms = jnp.abs(ravel(at.grad)) + matvec(result.abs_hessian, sizes)
     scales = Scales(
         sizes=unravel(sizes, params),
-        gradient_terms=unravel(objective_terms + matmul(result.abs_jacobian.T, jnp.abs(y)), params),
-        constraint_scale=matmul(result.abs_jacobian, sizes),
+        gradient_terms=unravel(objective_terms + rmatvec(result.abs_jacobian, jnp.abs(y)), params),
+        constraint_scale=matvec(result.abs_jacobian, sizes),
         gradient_scale=jnp.max(objective_terms * sizes),
     )
     check = kkt_conditions.check_convergence(at, y, scales, path.units.value, accuracy, tol)
@@ -182,7 +191,7 @@ def _update(
     progress = progress.update(errors.residual, moving | (result.state.mu < path.mu))
     divergence = progress.divergence_status(at, scales.constraint_scale, path.units.value)
     status = first_status(
-        (problem.box.invalid, Status.INVALID_INPUT),
+        (problem.box.invalid | (result.failure == int(Status.INVALID_INPUT)), Status.INVALID_INPUT),
         (divergence != int(Status.RUNNING), divergence),
         (~jnp.isfinite(at.f + residual), Status.NONFINITE),
         (solved & result.may_converge, Status.CONVERGED),

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.constrained import restoration
+from optax_ext._src.constrained import restoration, sparsity
 from optax_ext._src.constrained.interior_point import filter_linesearch, kkt_system
 from optax_ext._src.constrained.interior_point.barrier import Barrier, Derivatives, Iterate
 from optax_ext._src.constrained.interior_point.filter_linesearch import Filter
@@ -18,6 +18,8 @@ from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
+from optax_ext._src.linalg import matrices, saddle_point
+from optax_ext._src.linalg.matrices import Matrix, absolute, matvec, rmatvec
 from optax_ext._src.linalg.products import matmul
 
 MU_0 = 0.1  # The first barrier parameter, section 2.5.
@@ -94,8 +96,8 @@ class StepResult(NamedTuple):
     state: BarrierState
     failure: Array  # A `Status`, which is `RUNNING` if nothing failed.
     may_converge: Array  # False where the step left a saddle or restored feasibility.
-    abs_jacobian: Array  # Both are unscaled, and from before the step.
-    abs_hessian: Array
+    abs_jacobian: Matrix  # Both are unscaled, and from before the step.
+    abs_hessian: Matrix
 
 
 def start(barrier: Barrier, x: Array, c: Array, scaling: Scaling) -> BarrierState:
@@ -131,7 +133,13 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
     sizes = jnp.abs(x) + 1
     delta_w_start = jnp.where(state.guessed, GUESSED_DELTA_W, jnp.zeros_like(mu))
     blocks = barrier.kkt_blocks(current, at)
-    system = kkt_system.correct_inertia(*blocks, barrier.is_ineq, sizes, state.shift, delta_w_start)
+    shifts = state.shift, delta_w_start
+    system: kkt_system.KKTSystem
+    if barrier.structure is None:
+        system = kkt_system.correct_inertia(*blocks, barrier.is_ineq, sizes, *shifts)
+    else:
+        sparse = saddle_point.System(barrier.structure.layout, *blocks)
+        system = kkt_system.correct_sparse_inertia(sparse, sizes, *shifts)
     is_corrected = system.delta_w > delta_w_start
 
     # A-5 to A-7: the line search.
@@ -161,7 +169,9 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
 
     # A-9. Departure: short steps and divergence start it too, and only at an infeasible point.
     excess = jnp.where(barrier.is_ineq, at.c, jnp.abs(at.c))
-    constraint_scale = matmul(jnp.abs(at.jacobian), typical_x) + MIN_RELATIVE_SIZE * typical_x.min()
+    constraint_scale = (
+        matvec(absolute(at.jacobian), typical_x) + MIN_RELATIVE_SIZE * typical_x.min()
+    )
     infeasible = jnp.any(excess > eps**FEASIBILITY_EXPONENT * constraint_scale)
     failed = (found.alpha == 0) & ~escaped
     needs_restoration = infeasible & (failed | diverged | (short_steps >= MAX_SHORT_STEPS))
@@ -177,32 +187,43 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
     return StepResult(
         new_x,
         state,
-        failure,
+        first_status((at.is_misfit, Status.INVALID_INPUT), (True, failure)),
         may_converge=~escaped & ~(needs_restoration & (failure == int(Status.RUNNING))),
-        abs_jacobian=jnp.abs(at.jacobian) * scaling.rows[:, None],
-        abs_hessian=jnp.abs(at.hessian) * scaling.value,
+        abs_jacobian=matrices.scaled(absolute(at.jacobian), scaling.rows, jnp.ones_like(x)),
+        abs_hessian=matrices.mapped(lambda entries: jnp.abs(entries) * scaling.value, at.hessian),
     )
 
 
 def _derivatives(barrier: Barrier, x: Array, duals: Array) -> Derivatives:
+    (f, c), pullback = jax.vjp(barrier.evaluate, x)
+    # A fixed parameter may sit where the derivatives do not exist.
+    grad = jnp.where(barrier.free, pullback((jnp.ones_like(f), jnp.zeros_like(c)))[0], 0)
+    is_misfit: Any = False
+    if barrier.structure is None:
+        hessian, jacobian = _dense_matrices(barrier, x, duals)
+    else:
+        products = sparsity.kkt_products(barrier.evaluate)
+        *_, hessian, jacobian, is_misfit = barrier.structure.expand(
+            products, x, duals, barrier.free
+        )
+    f_noise = VALUE_ROUNDINGS * barrier.eps * matmul(jnp.abs(grad), jnp.abs(x))
+    c_noise = VALUE_ROUNDINGS * barrier.eps * matvec(absolute(jacobian), jnp.abs(x))
+    return Derivatives(f, c, grad, jacobian, hessian, f_noise, c_noise, is_misfit)
+
+
+def _dense_matrices(barrier: Barrier, x: Array, duals: Array) -> tuple[Matrix, Matrix]:
     def lagrangian_grad(x: Array) -> Array:
         (f, _), pullback = jax.vjp(barrier.evaluate, x)
         return pullback((jnp.ones_like(f), duals))[0]
 
-    (f, c), pullback = jax.vjp(barrier.evaluate, x)
-    (grad,) = pullback((jnp.ones_like(f), jnp.zeros_like(c)))
-    jacobian_transpose = jax.vjp(lambda x: barrier.evaluate(x)[1], x)[1]
+    c, jacobian_transpose = jax.vjp(lambda x: barrier.evaluate(x)[1], x)
     if len(c) <= MAX_ROWS_PER_COLUMN * len(x):
         (jacobian,) = jax.vmap(jacobian_transpose)(jnp.eye(len(c), dtype=x.dtype))
     else:  # By columns. Forward mode itself would refuse a function with only a `custom_vjp`.
         jacobian = jax.jacrev(lambda y: jacobian_transpose(y)[0])(c).T
-    # A fixed parameter may sit where the derivatives do not exist.
     free = barrier.free
-    grad, jacobian = jnp.where(free, grad, 0), jnp.where(free[None], jacobian, 0)
-    hessian = jnp.where(free[:, None] & free[None, :], jax.jacfwd(lagrangian_grad)(x), 0)
-    f_noise = VALUE_ROUNDINGS * barrier.eps * matmul(jnp.abs(grad), jnp.abs(x))
-    c_noise = VALUE_ROUNDINGS * barrier.eps * matmul(jnp.abs(jacobian), jnp.abs(x))
-    return Derivatives(f, c, grad, jacobian, (hessian + hessian.T) / 2, f_noise, c_noise)
+    hessian = matrices.masked(jax.jacfwd(lagrangian_grad)(x), free, free)
+    return (hessian + hessian.T) / 2, matrices.masked(jacobian, None, free)
 
 
 def _optimality_error(
@@ -214,9 +235,9 @@ def _optimality_error(
     count, and s_d, from the multipliers of the constraints alone, also serves as s_c.
     """
     z_lower, z_upper = point.bound_duals
-    dual_residual = at.grad + matmul(at.jacobian.T, point.duals) - z_lower + z_upper
-    terms = jnp.abs(at.grad) + matmul(jnp.abs(at.jacobian).T, jnp.abs(point.duals))
-    terms += matmul(jnp.abs(at.hessian), jnp.abs(point.x))
+    dual_residual = at.grad + rmatvec(at.jacobian, point.duals) - z_lower + z_upper
+    terms = jnp.abs(at.grad) + rmatvec(absolute(at.jacobian), jnp.abs(point.duals))
+    terms += matvec(absolute(at.hessian), jnp.abs(point.x))
     products, exists = barrier.complementarity(point)
     s_d = jnp.maximum(jnp.abs(point.duals).mean() / S_MAX, 1)
     stationarity = jnp.max(jnp.abs(dual_residual) - GRADIENT_ROUNDINGS * barrier.eps * terms) / s_d
@@ -272,7 +293,9 @@ def _restore_feasibility(
         return jnp.where(barrier.is_ineq, jnp.maximum(c, 0), c)
 
     old_theta = jnp.abs(excess(x)).sum()
-    x, status = restoration.minimize_violation(excess, barrier.box, x, barrier.eps)
+    x, status = restoration.minimize_violation(
+        excess, barrier.box, x, barrier.eps, barrier.structure
+    )
     push = jnp.minimum(old_theta / RESTORED_PUSH_DIVISOR, BOUND_PUSH)
     x = jnp.where(status == int(Status.RUNNING), barrier.push_to_interior(x, push), x)
     c = barrier.evaluate(x)[1]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from optax_ext._src.constrained.qp.matrices import matvec
 from optax_ext._src.constrained.qp.problem import Problem, Scaling
 from optax_ext._src.core import trees
+from optax_ext._src.linalg.matrices import matvec
 from optax_ext._src.termination.tolerances import MAX_VIOLATION, ROUNDINGS
 
 RTOL = 1e-12  # Or the rounding of the data, if that is larger.

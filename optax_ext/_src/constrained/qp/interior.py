@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.constrained.qp.kkt_system import System
-from optax_ext._src.constrained.qp.matrices import matvec
 from optax_ext._src.constrained.qp.problem import Problem
 from optax_ext._src.core import trees
+from optax_ext._src.linalg.matrices import matvec
 
 FRACTION_TO_BOUNDARY = 0.99
 MAX_WEIGHT = 1e8  # Our own: 1 over the regularisation of the rows.

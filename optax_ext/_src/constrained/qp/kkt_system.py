@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.constrained.qp import matrices
-from optax_ext._src.constrained.qp.matrices import matvec, rmatvec
 from optax_ext._src.constrained.qp.problem import Problem
-from optax_ext._src.linalg import sparse_ldl
+from optax_ext._src.linalg import matrices, sparse_ldl
+from optax_ext._src.linalg.matrices import matvec, rmatvec
 from optax_ext._src.linalg.products import MAX_FUSED_ENTRIES, matmul, vecmat
 from optax_ext._src.linalg.sparse_ordering import Pattern
 
@@ -114,7 +113,8 @@ class System(NamedTuple):
         )
         roots = jnp.sqrt(row_weights)
         b = jnp.concatenate([top + upper - lower, roots * rows])
-        x, z = lax.split(sparse_ldl.solve(self.layout.pattern, factor, b), [len(top), len(rows)])
+        solution = sparse_ldl.solve(self.layout.pattern, factor.lower, factor.inverse_pivots, b)
+        x, z = lax.split(solution, [len(top), len(rows)])
         if not bounds:
             return x, roots * z
         return x, problem.join(

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.constrained.qp import matrices
-from optax_ext._src.constrained.qp.matrices import Matrix, matvec, rmatvec
 from optax_ext._src.core.numerics import safe_divide, safe_rsqrt
+from optax_ext._src.linalg import matrices
+from optax_ext._src.linalg.matrices import Matrix, matvec, rmatvec
 
 # Our own. Geometric means undo any change of units, and Ruiz's sweeps then bound the entries.
 GEOMETRIC_SWEEPS = 3

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.constrained.problem import Multipliers
-from optax_ext._src.constrained.qp import matrices, solver
+from optax_ext._src.constrained.qp import solver
 from optax_ext._src.constrained.qp.kkt_system import System
 from optax_ext._src.constrained.qp.problem import Scaling
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.protocol import Report
 from optax_ext._src.core.status import Status
+from optax_ext._src.linalg import matrices
 
 
 @protocol.Describes.register

@@ -1,4 +1,4 @@
-"""The operations that a QP needs of a matrix, which is a dense array or a `SparseMatrix`."""
+"""Operations on a matrix that is either a dense array or a `SparseMatrix`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -52,3 +52,24 @@ def diagonal(matrix: Matrix) -> Array:
         return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0).sum(axis=0)
     values = jnp.where(matrix.rows == matrix.columns, matrix.values, 0)
     return jax.ops.segment_sum(values, matrix.rows, len(matrix))
+
+
+def absolute(matrix: Matrix) -> Matrix:
+    return mapped(jnp.abs, matrix)
+
+
+def masked(matrix: Matrix, rows: Array | None, columns: Array) -> Matrix:
+    """Returns it with 0 outside these rows and columns, also in place of a NaN."""
+    rows = jnp.ones(len(matrix), bool) if rows is None else rows
+    if not isinstance(matrix, SparseMatrix):
+        return jnp.where(rows[:, None] & columns[None], matrix, 0)
+    is_kept = rows[matrix.rows] & columns[matrix.columns]
+    return mapped(lambda values: jnp.where(is_kept, values, 0), matrix)
+
+
+def plus_diagonal(matrix: Matrix, diagonal: Array) -> Matrix:
+    """A `SparseMatrix` must store its whole diagonal."""
+    if not isinstance(matrix, SparseMatrix):
+        return matrix + jnp.diag(diagonal)
+    added = jnp.where(matrix.rows == matrix.columns, diagonal[matrix.rows], 0)
+    return mapped(lambda values: values + added, matrix)
