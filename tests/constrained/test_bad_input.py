@@ -40,7 +40,7 @@ def test_sizes_past_the_dense_limits_name_the_way_out():
     with pytest.raises(ValueError, match=r"no sparse structure.*5,000.*augmented_lagrangian"):
         CALLS["interior_point"](jnp.zeros(6000), eq=lambda x: jnp.sin(x.sum()))
     with pytest.raises(ValueError, match=r"at most 2,000.*Pass multipliers="):
-        CALLS["kkt"](jnp.zeros(3000), eq=jnp.sin)
+        CALLS["kkt"](jnp.zeros(3000), eq=lambda x: x * x.sum())
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.constrained import kkt_conditions, sparsity
+from optax_ext._src.constrained import kkt_conditions, polish, sparsity
 from optax_ext._src.constrained.penalty import Penalty
 from optax_ext._src.constrained.problem import Constraints, Duals, Problem, ValueFn
 from optax_ext._src.constrained.sparse_newton import SparseNewton
@@ -88,12 +88,12 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
         return derivatives.within(derivatives.with_gradient(merit)(x, *rest), x, *problem.box)
 
     zeros, seed = jnp.zeros_like(given_duals.constraints), jnp.ones((), problem.dtype)
-    structure = sparsity.find(problem, fun, params) if has_matrices else None
+    flattened = sparsity.flattened(problem, fun, params)
+    structure = sparsity.find(problem, flattened) if has_matrices else None
     trace = Objective.trace if structure is None else Objective.without_hessian
     traced = trace(evaluate, params, Penalty(zeros, zeros), zeros)
     functions = list(traced.functions)
     if structure is not None:
-        flattened = sparsity.flattened(problem, fun, params)
         functions.append(structure.trace(flattened, trees.ravel(params), zeros))
         functions.append(widening.Function.of(problem.constraints, params))
     coordinates = traced.coordinates
@@ -125,7 +125,9 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
             first, products, values = functions
             newton = SparseNewton(structure, products, values, is_ineq, box, sizes, wide.objective)
             objective = traced.bind([first])._replace(newton_step=newton.step)
-            x, penalty = newton.prepare(x, penalty, duals, wide.constraints)
+            x, penalty = polish.prepare(
+                newton, x, cast(given_duals), penalty, wide.constraints, precision
+            )
         method = _Multipliers(problem, objective, linearise, seed, start, wide, precision)
         return method.run(x, penalty, is_due)
 
@@ -276,10 +278,12 @@ def _verdict(
     narrow = functools.partial(jnp.asarray, dtype=problem.dtype)
 
     def bound_duals(sign: int, side: PyTree) -> PyTree:
-        def bound_dual(x: Array, grad: Array, bound: Array) -> Array:
-            return jnp.where(x == bound, jnp.maximum(sign * grad, 0), 0)
+        def bound_dual(x: Array, grad: Array, bound: Array, size: Array) -> Array:
+            # A large problem's last step may leave a parameter short of its bound by its error.
+            gap, dual = jnp.abs(x - bound) / size, jnp.maximum(sign * grad, 0)
+            return jnp.where(gap <= jnp.minimum(dual * size / scales.objective, eps**0.5), dual, 0)
 
-        return jax.tree.map(bound_dual, end.x, end.lagrangian_grad, side)
+        return jax.tree.map(bound_dual, end.x, end.lagrangian_grad, side, scales.sizes)
 
     sides = bound_duals(1, problem.box.lower), bound_duals(-1, problem.box.upper)
     duals = Duals(narrow(end.penalty.duals), *sides)

@@ -111,12 +111,9 @@ def _differentiate(
         unused = trees.sub(x, point), jnp.where(active, 0, y)
         return lagrangian(point, jnp.where(active, y, 0)) + trees.dot(unused, unused) / 2
 
-    def fun(x: PyTree) -> Array:
-        return objective(x, *args)
-
-    solve = None
-    if has_matrices and (structure := sparsity.find(problem, fun, params)) is not None:
-        evaluate, free = sparsity.flattened(problem, fun, params), ~ravel_pytree(at_bound)[0]
+    solve, evaluate = None, sparsity.flattened(problem, lambda x: objective(x, *args), params)
+    if has_matrices and (structure := sparsity.find(problem, evaluate)) is not None:
+        free = ~ravel_pytree(at_bound)[0]
         point = trees.ravel(params), jnp.where(active, duals.constraints, 0)
         solve = functools.partial(
             sparse_newton.solve_active, structure, evaluate, *point, free, active

@@ -8,9 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_ext._src.constrained import sparsity
-from optax_ext._src.constrained.penalty import Penalty
 from optax_ext._src.constrained.sparsity import Expansion, Structure
-from optax_ext._src.core import trees
 from optax_ext._src.core.bounds import Box
 from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.trees import ravel, unravel
@@ -24,15 +22,13 @@ from optax_ext._src.termination.newton_step import NewtonStep
 from optax_ext._src.types import PyTree
 
 # All are our own, and bench/trajectories.py exercises them.
-MAX_ACTIVE_SET_STEPS = 12
 GROWTH = 100.0  # Of the penalty's weights or of a shift, until the Hessian is positive definite.
-MAX_WEIGHT_GROWTHS = 5
 MAX_SHIFTS = 16
 FIRST_SHIFT_EXPONENT = 0.75  # Of eps. It is above what the factor takes for rounding.
 NUM_INVERSE_ITERATIONS = 4
 
 
-def _restricted(
+def restricted(
     structure: Structure, at: Expansion, free: Array, active: Array, D: Any, shifts: Any = 0
 ) -> System:
     """Returns the system of the free parameters and active rows. The others get ±1 alone."""
@@ -56,7 +52,7 @@ def solve_active(
     The result is NaN if there is no solution, as where the minimum is not isolated.
     """
     at = structure.expand(sparsity.kkt_products(evaluate), x, y, free)
-    system = _restricted(structure, at, free, active, 0)
+    system = restricted(structure, at, free, active, 0)
     factor = system.factorize(jnp.abs(x) + 1)
     top, bottom = b[: len(x)], jnp.where(active, b[len(x) :], 0)
     dx, dy = system.solve(factor, top, bottom)
@@ -69,20 +65,6 @@ def solve_active(
     allowed = eps**ACCEPTED_EXPONENT * norm(b * scales) + eps * norm(jnp.append(dx, dy) / scales)
     is_solved = norm(jnp.concatenate(errors) * scales) <= allowed
     return jnp.where(is_solved, jnp.append(dx, jnp.where(active, dy, b[len(x) :])), jnp.nan)
-
-
-class _Guess(NamedTuple):
-    """A point of the primal-dual active-set method."""
-
-    x: Array
-    y: Array
-    at: Expansion  # Before the step to it, as are `free` and `active`.
-    free: Array
-    active: Array
-    was_clipped: Array  # For each parameter.
-    has_converged: Array
-    goes_on: Array
-    count: Array
 
 
 class _Shift(NamedTuple):
@@ -101,111 +83,31 @@ class SparseNewton(NamedTuple):
     objective_scale: Array  # For each parameter.
 
     @property
-    def _curvature(self) -> Array:
+    def curvature(self) -> Array:
         """Returns a typical one, for each parameter."""
         return self.objective_scale / self.sizes**2
 
-    def _expand(self, x: Array, y: Array) -> Expansion:
+    def expand(self, x: Array, y: Array) -> Expansion:
         at = self.structure.expand(self.products, x, y, self.box.lower < self.box.upper)
         return at._replace(hessian=matrices.mapped(newton_step.finite, at.hessian))
-
-    def prepare(
-        self, params: PyTree, penalty: Penalty, duals: Array, constraint_scales: Array
-    ) -> tuple[PyTree, Penalty]:
-        """Returns a start from which the method of multipliers has little left to do.
-
-        That method finds active bounds one at a time. And along a trajectory of N steps it needs
-        weights that grow as N², or else its subproblem is a saddle. This only saves time: it
-        decides nothing.
-        """
-        end = self._solve_active_set(ravel(params), duals, constraint_scales)
-        params = trees.where(end.has_converged, unravel(end.x, params), params)
-        duals = jnp.where(end.has_converged, end.y, penalty.duals)
-
-        def grow(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            # Half of the weights must do, so that the Hessian is not just barely definite.
-            D = 2 / (penalty.weights * GROWTH ** carry[0])
-            system = _restricted(self.structure, end.at, end.free, end.active, D, self._damping)
-            is_definite = system.factorize(self.sizes).num_positive >= len(self.sizes)
-            return jnp.where(is_definite, carry[0], carry[0] + 1), is_definite
-
-        start = jnp.zeros_like(self.objective_scale), jnp.array(False)
-        count, is_definite = lax.while_loop(
-            lambda carry: ~carry[1] & (carry[0] <= MAX_WEIGHT_GROWTHS), grow, start
-        )
-        return params, Penalty(duals, penalty.weights * jnp.where(is_definite, GROWTH**count, 1))
-
-    @property
-    def _damping(self) -> Array:
-        """It keeps a step from following rounding error along a set of minima."""
-        return float(jnp.finfo(self.sizes.dtype).eps) ** 0.5 * self._curvature
-
-    def _solve_active_set(self, x: Array, y: Array, constraint_scales: Array) -> _Guess:
-        """The primal-dual active-set method (Hintermüller, Ito and Kunisch, 2002).
-
-        Unless it converges, `at`, `free` and `active` are those of the start.
-        """
-        lower, upper = self.box
-        rtol = float(jnp.finfo(x.dtype).eps) ** 0.5
-        weights = self.objective_scale / constraint_scales**2
-
-        def step(now: _Guess) -> _Guess:
-            x, y = now.x, now.y
-            at = self._expand(x, y)
-            active = ~self.is_ineq | (y + weights * at.c > 0)
-            descended = x - jnp.where(now.was_clipped, 0, at.grad / self._curvature)
-            free = (lower < descended) & (descended < upper)
-            dx = jnp.where(free, 0, self.box.clip(descended) - x)
-            dy = jnp.where(active, 0, -y)
-
-            def gradient(dx: Array, dy: Array) -> Array:
-                return at.grad + at.hessian.matvec(dx) + at.jacobian.rmatvec(dy)
-
-            system = _restricted(self.structure, at, free, active, 0, self._damping)
-            factor = system.factorize(self.sizes)
-            top = jnp.where(free, -gradient(dx, dy), 0)
-            found = system.solve(factor, top, jnp.where(active, -at.c - at.jacobian.matvec(dx), 0))
-            dx, dy = dx + found[0], dy + found[1]
-
-            # A step this short leaves an error of the order of rounding, if no sign is wrong.
-            length = jnp.max(jnp.abs(dx) / self.sizes)
-            new_x = self.box.clip(jnp.where(free, x + dx, descended))
-            released = self.box.clip(new_x - gradient(dx, dy) / self._curvature) - new_x
-            has_signs = jnp.all(jnp.abs(released) <= rtol * self.sizes)
-            has_signs &= jnp.all(~self.is_ineq | (y + dy >= -rtol * weights * constraint_scales))
-            is_sound = (factor.num_positive >= len(x)) & (length < 1)
-            has_converged = is_sound & has_signs & (length <= rtol)
-            is_kept = has_converged | (now.count == 0)
-            model = trees.where(is_kept, (at, free, active), (now.at, now.free, now.active))
-            was_clipped, goes_on = free & (new_x != x + dx), is_sound & ~has_converged
-            return _Guess(new_x, y + dy, *model, was_clipped, has_converged, goes_on, now.count + 1)
-
-        false, none = jnp.array(False), jnp.zeros(len(x), bool)
-        blocks = (m.astype(x.dtype) for m in (self.structure.hessian, self.structure.jacobian))
-        at = Expansion(x, y, *blocks, false)  # type: ignore[call-arg, misc]
-        start = _Guess(x, y, at, none, jnp.zeros(len(y), bool), none, false, ~false, jnp.int32(0))
-        end = lax.while_loop(
-            lambda now: now.goes_on & (now.count < MAX_ACTIVE_SET_STEPS), step, start
-        )
-        return end._replace(y=jnp.where(self.is_ineq, jnp.maximum(end.y, 0), end.y))
 
     def step(self, model: LocalModel) -> NewtonStep:
         """Returns that of the augmented Lagrangian, whose Hessian is W + Jᵀ diag(ρ) J."""
         _, penalty, margins = model.objective.data
         x, grad, eps = ravel(model.x), ravel(model.at.grad), model.precision.eps
         duals = penalty.updated_multipliers(self.constraints(model.x) + margins, self.is_ineq)
-        at, active = self._expand(x, duals), ~self.is_ineq | (duals > 0)
+        at, active = self.expand(x, duals), ~self.is_ineq | (duals > 0)
         weights = jnp.where(active, penalty.weights, 0)
         curvature = matrices.diagonal(at.hessian)
         diagonal = jnp.abs(curvature + matrices.mapped(jnp.square, at.jacobian).rmatvec(weights))
         bounds: Any = model.at.bounds and tuple(map(ravel, model.at.bounds))
         free, to_bounds = newton_step.binding(x, Evaluation(model.at.value, grad, bounds), diagonal)
         # Not the penalty's curvature, which is so large that it would hide a saddle.
-        metric = jnp.abs(curvature) + self._curvature
+        metric = jnp.abs(curvature) + self.curvature
 
         def shifted(shift: Array) -> System:
             D = 1 / penalty.weights
-            return _restricted(self.structure, at, free, active, D, shift * metric)
+            return restricted(self.structure, at, free, active, D, shift * metric)
 
         def attempt(last: _Shift) -> _Shift:
             shift = jnp.where(last.count == 1, eps**FIRST_SHIFT_EXPONENT, GROWTH * last.shift)

@@ -134,19 +134,17 @@ class Structure:
         return Expansion(grad, gradient[len(x) :], hessian, jacobian, is_misfit)
 
 
-def find(problem: Problem, fun: ValueFn, params: PyTree) -> Structure | None:
+def find(problem: Problem, evaluate: Evaluate) -> Structure | None:
     """Returns the structure of the KKT matrix, or None if that is small or has none to use."""
-    size, count = trees.size(params), len(problem.is_ineq)
+    size, count = trees.size(problem.box.lower), len(problem.is_ineq)
     hints = problem.given.hess_sparsity, problem.given.jac_sparsity
     _check_hints(hints, size, count)
-    side, is_optional = (
-        size + num_kept_rows(size, problem.is_ineq),
-        fits_dense(size, problem.is_ineq),
-    )
+    side = size + num_kept_rows(size, problem.is_ineq)
+    is_optional = fits_dense(size, problem.is_ineq)
     # The sparse factor is a loop over single entries, which does not suit an accelerator.
     if is_optional and (side <= MAX_ELIMINATED or jax.default_backend() != "cpu"):
         return None
-    products = kkt_products(flattened(problem, fun, params))
+    products = kkt_products(evaluate)
 
     def unhinted_product(vector: Array, x: Array, y: Array, weight: Array) -> Array:
         parts = zip(lax.split(vector, (size, count)), hints, strict=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.sparse_matrix import SparseMatrix
 from optax_ext._src.linalg.products import matmul, vecmat
 
@@ -37,6 +38,12 @@ def scaled(matrix: Matrix, rows: Array, columns: Array) -> Matrix:
     if isinstance(matrix, SparseMatrix):
         return mapped(lambda values: values * rows[matrix.rows] * columns[matrix.columns], matrix)
     return matrix * rows[:, None] * columns[None]
+
+
+def divided(matrix: Matrix, rows: Array) -> Matrix:
+    """Returns each row over its divisor, or 0 where that is 0."""
+    divisors = rows[matrix.rows] if isinstance(matrix, SparseMatrix) else rows[:, None]
+    return mapped(lambda values: safe_divide(values, divisors), matrix)
 
 
 def largest(matrix: Matrix, axis: int) -> Array:

@@ -105,8 +105,8 @@ def interior_point(
     )
 
 
-def _find_structure(problem: Problem, fun: ValueFn, params: PyTree) -> sparsity.Structure | None:
-    structure, size = sparsity.find(problem, fun, params), trees.size(params)
+def _find_structure(problem: Problem, evaluate: sparsity.Evaluate) -> sparsity.Structure | None:
+    structure, size = sparsity.find(problem, evaluate), trees.size(problem.box.lower)
     if structure is None and not sparsity.fits_dense(size, problem.is_ineq):
         raise ValueError(
             f"interior_point found no sparse structure in {size:,} parameters and "
@@ -129,7 +129,7 @@ def _update(
         return Linearised.of(problem, fun, unravel(x, params))
 
     evaluate = sparsity.flattened(problem, fun, params)
-    structure = _find_structure(problem, fun, params)
+    structure = _find_structure(problem, evaluate)
     barrier = Barrier(
         evaluate, problem.box.flat(), problem.is_ineq, float(precision.eps), structure
     )

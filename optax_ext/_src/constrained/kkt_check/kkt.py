@@ -11,17 +11,19 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from optax_ext._src.compat import containers, equinox
-from optax_ext._src.constrained import kkt_conditions
+from optax_ext._src.constrained import kkt_conditions, sparsity
 from optax_ext._src.constrained.kkt_check import multiplier_estimate
+from optax_ext._src.constrained.kkt_check.multiplier_estimate import Rows
 from optax_ext._src.constrained.kkt_check.report import Holds, KKTReport
 from optax_ext._src.constrained.kkt_conditions import Accuracy, Linearised, Scales, estimate_scales
 from optax_ext._src.constrained.problem import Constraints, Duals, Multipliers, Problem
 from optax_ext._src.core import checks, trees
 from optax_ext._src.core.functions import scalar_objective
 from optax_ext._src.core.hashing import probe_vector
-from optax_ext._src.core.trees import ravel
+from optax_ext._src.core.trees import ravel, unravel
 from optax_ext._src.drivers import implicit_diff
 from optax_ext._src.drivers.solve import checked_args
+from optax_ext._src.linalg import matrices
 from optax_ext._src.tracing import staging
 from optax_ext._src.tracing.precision import full_precision
 from optax_ext._src.types import PyTree, Scalar
@@ -97,7 +99,7 @@ def _report(
     tol: Array | None,
 ) -> KKTReport:
     objective = scalar_objective(functions[0], False)
-    problem = Constraints.checked(*functions[1:], *sides).on(params, args)  # type: ignore[call-arg]
+    problem = Constraints.checked(*functions[1:], *sides).on(params, args)
     value, grad = jax.value_and_grad(objective)(params, *args)
     at = kkt_conditions.linearise(problem, params, value, grad)
     accuracy = Accuracy.of(problem.precision(value), True, problem.dtype)
@@ -121,11 +123,9 @@ def _report(
     )
     near = jax.tree.map(lambda s, tight: tight | (s <= NEAR_ACTIVE), relative_slacks, tight)
 
-    indices, jacobian = _nearest_rows(
-        at, relative_slacks.constraints, sizes, required=given is None
-    )
+    rows = _sparse_rows(at, sizes) or _nearest_rows(at, relative_slacks.constraints, sizes)
     if given is None:
-        duals = _estimate_duals(at, indices, jacobian, relative_slacks, near, slack_scales)
+        duals = _estimate_duals(at, rows, relative_slacks, near, slack_scales)
     else:
         duals = _given_duals(problem, given)
     scales = estimate_scales(fun, at, duals.constraints, sizes)
@@ -147,46 +147,62 @@ def _report(
 
     active = jax.tree.map(is_active, duals, slack_scales, relative_slacks, near, tight)
     licq = None
-    if jacobian is not None:
+    if rows is not None:
         # With only bounds, the one row is the placeholder 0 = 0.
         active_rows = active.constraints & bool(jax.tree.leaves(problem.shapes))
         at_bound = ravel_pytree(active.lower)[0] | ravel_pytree(active.upper)[0]
-        licq = multiplier_estimate.licq(jacobian, active_rows[indices], at_bound, accuracy.rtol)
-        licq &= active_rows[indices].sum() == active_rows.sum()
+        licq = multiplier_estimate.licq(rows, active_rows, at_bound, accuracy.rtol)
     multipliers = problem.to_multipliers(*duals)
     return KKTReport(*errors, holds, multipliers, problem.to_multipliers(*active), licq)
 
 
-def _nearest_rows(
-    at: Linearised, slacks: Array, sizes: PyTree, *, required: bool
-) -> tuple[Any, Any]:
-    """Returns the indices and scaled gradients of the tightest constraints, or None if too many."""
+def _sparse_rows(at: Linearised, sizes: PyTree) -> Rows | None:
+    """Returns the whole scaled Jacobian, if it is large and sparse, from first derivatives."""
+    problem, ones = at.problem, jnp.ones_like(at.c)
+
+    def linearised(direction: Array) -> tuple[Array, Array]:
+        # Traced here, so that any indices in it are seen to come from the call's inputs.
+        pullback = jax.vjp(problem.constraints, at.params)[1]
+        (change,) = jax.vjp(lambda y: pullback(y)[0], ones)[1](unravel(direction, at.params))
+        return jnp.zeros((), change.dtype), change
+
+    if (structure := sparsity.find(problem, linearised)) is None:
+        return None
+    x, products = ravel(at.params), sparsity.kkt_products(linearised)
+    jacobian = structure.expand(products, x, ones, jnp.ones(len(x), bool)).jacobian
+    indices = jnp.arange(len(ones), dtype=jnp.int32)
+    return Rows(indices, matrices.scaled(jacobian, ones, ravel(sizes)), structure)
+
+
+def _nearest_rows(at: Linearised, slacks: Array, sizes: PyTree) -> Rows | None:
+    """Returns the scaled gradients of the tightest constraints, or None if they are too many."""
     size, is_ineq = trees.size(sizes), at.problem.is_ineq
     count = min(len(is_ineq), int((~is_ineq).sum()) + max(2 * size, MIN_INEQ_ROWS))
     if count > MAX_ROWS or count * size > MAX_ENTRIES:
-        if required:
-            raise ValueError(
-                f"kkt estimates multipliers for at most {MAX_ROWS:,} constraints, whose "
-                f"gradients have at most {MAX_ENTRIES:,} entries in all, got {count:,} of "
-                f"{size:,} each. Pass multipliers=."
-            )
-        return None, None
+        return None
     indices = lax.top_k(jnp.where(is_ineq, -slacks, 1), count)[1]
 
     def row(index: Array) -> Array:
         return ravel(at.jacobian_transpose(jnp.zeros_like(at.c).at[index].set(1))) * ravel(sizes)
 
-    return indices, lax.map(row, indices)
+    return Rows(indices, lax.map(row, indices), None)
 
 
 def _estimate_duals(
-    at: Linearised, indices: Array, jacobian: Array, slacks: Duals, near: Duals, scales: Duals
+    at: Linearised, rows: Rows | None, slacks: Duals, near: Duals, scales: Duals
 ) -> Duals:
     """`slacks` are relative to `scales`. Those of a bound are the parameters' sizes."""
+    if rows is None:
+        raise ValueError(
+            f"Without a sparse structure, kkt estimates multipliers for at most {MAX_ROWS:,} "
+            f"constraints, whose gradients have at most {MAX_ENTRIES:,} entries in all. It got "
+            f"{len(at.c):,} of {trees.size(at.params):,} each. Pass multipliers=."
+        )
+    indices = rows.indices
     near_slacks = jax.tree.map(lambda near, slack: jnp.where(near, slack, 1), near, slacks)
     found = multiplier_estimate.least_squares_multipliers(
         ravel(at.grad) * ravel(scales.lower),
-        jnp.where(near.constraints[indices, None], jacobian, 0),
+        rows.masked(near.constraints),
         (slacks.constraints * scales.constraints)[indices],
         jnp.asarray(at.problem.is_ineq)[indices],
         jnp.stack([ravel(near_slacks.lower), ravel(near_slacks.upper)]),

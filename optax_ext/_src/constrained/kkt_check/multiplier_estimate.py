@@ -1,6 +1,6 @@
 """Least-squares multipliers and the LICQ test, for the constraints that are nearly active.
 
-Both work on dense rows of the Jacobian, in units of the parameters' sizes.
+Both work on rows of the Jacobian, dense or sparse, in units of the parameters' sizes.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.constrained.sparsity import Structure
 from optax_ext._src.core.numerics import safe_divide
+from optax_ext._src.linalg import matrices
+from optax_ext._src.linalg.matrices import Matrix
 from optax_ext._src.linalg.products import matmul
+from optax_ext._src.linalg.saddle_point import System
 
 # All are our own.
 WRONG_SIGN_WEIGHT = 1e2  # On a negative multiplier of an inequality.
@@ -25,13 +29,50 @@ class _State(NamedTuple):
     moving: Array
 
 
-def _row_norms(jacobian: Array) -> Array:
-    largest = jnp.abs(jacobian).max(axis=1)
-    return largest * jnp.linalg.norm(safe_divide(jacobian, largest[:, None]), axis=1)
+class Rows(NamedTuple):
+    """Rows of the Jacobian."""
+
+    indices: Array
+    matrix: Matrix
+    structure: Structure | None  # If it is sparse.
+
+    def masked(self, rows: Array, columns: Array | None = None) -> "Rows":
+        """`rows` has an entry for each constraint."""
+        columns = jnp.ones(self.matrix.shape[1], bool) if columns is None else columns
+        return self._replace(matrix=matrices.masked(self.matrix, rows[self.indices], columns))
+
+    def normalised(self) -> tuple["Rows", Array]:
+        """Returns them with a norm of 1, and their norms."""
+        ones, largest = (
+            jnp.ones(self.matrix.shape[1], self.matrix.dtype),
+            matrices.largest(self.matrix, 1),
+        )
+        matrix = matrices.divided(self.matrix, largest)
+        norms = jnp.sqrt(matrices.matvec(matrices.mapped(jnp.square, matrix), ones))
+        return self._replace(matrix=matrices.divided(matrix, norms)), largest * norms
+
+    def system(self, diagonal: Array, D: Array) -> System:
+        assert self.structure is not None
+        zeros = matrices.mapped(jnp.zeros_like, self.structure.hessian.astype(D.dtype))
+        return System(
+            self.structure.layout, matrices.plus_diagonal(zeros, diagonal), self.matrix, D
+        )
+
+    def least_squares(self, weights: Array, terms: Array) -> Array:
+        """Returns the d that minimises ‖weights · (terms − [Jᵀ; I] d)‖."""
+        eps, (count, size) = float(jnp.finfo(terms.dtype).eps), self.matrix.shape
+        if self.structure is None:
+            matrix = jnp.concatenate([self.matrix.T, jnp.eye(count, dtype=terms.dtype)])
+            rcond = RCOND_ROUNDINGS * eps
+            return jnp.linalg.lstsq(matrix * weights[:, None], weights * terms, rcond=rcond)[0]
+        # The augmented system, whose first unknowns are the weighted residuals.
+        system = self.system(jnp.maximum(weights[:size], eps) ** -2, weights[size:] ** 2)
+        factor = system.factorize(jnp.ones(size, terms.dtype))
+        return system.solve(factor, terms[:size], -system.D * terms[size:])[1]
 
 
 def least_squares_multipliers(
-    grad: Array, jacobian: Array, slacks: Array, is_ineq: Array, bound_slacks: Array
+    grad: Array, rows: Rows, slacks: Array, is_ineq: Array, bound_slacks: Array
 ) -> Array:
     """Returns the multipliers that minimise the errors in stationarity and complementarity.
 
@@ -39,11 +80,8 @@ def least_squares_multipliers(
     of it, at the cost of its complementarity product. So each term is a square whose weight depends
     on its sign, and Newton's method ends in a few iterations.
     """
-    norms = _row_norms(jacobian)
+    rows, norms = rows.normalised()
     grad_scale = jnp.abs(grad).max()
-    matrix = jnp.concatenate(
-        [safe_divide(jacobian, norms[:, None]).T, jnp.diag(jnp.ones_like(slacks))]
-    )
     offset = jnp.concatenate([safe_divide(grad, grad_scale), jnp.zeros_like(slacks)])
     w_positive = jnp.concatenate(
         [bound_slacks[0], jnp.where(is_ineq, safe_divide(slacks, norms), 0)]
@@ -54,12 +92,14 @@ def least_squares_multipliers(
     def weights(terms: Array) -> Array:
         return jnp.where(terms >= 0, w_positive, w_negative)
 
+    def change_of_terms(duals: Array) -> Array:
+        return jnp.concatenate([matrices.rmatvec(rows.matrix, duals), duals])
+
     def body(state: _State) -> _State:
         count, duals, _ = state
-        terms = offset + matmul(matrix, duals)
-        w = weights(terms)
-        step = -jnp.linalg.lstsq(matrix * w[:, None], w * terms, rcond=RCOND_ROUNDINGS * eps)[0]
-        change = matmul(matrix, step)
+        terms = offset + change_of_terms(duals)
+        step = -rows.least_squares(weights(terms), terms)
+        change = change_of_terms(step)
 
         def bisect(halvings: Array, alpha: Array) -> Array:
             trial = alpha + 2 ** -(halvings + 1).astype(alpha.dtype)
@@ -79,10 +119,11 @@ def least_squares_multipliers(
     return grad_scale * safe_divide(jnp.where(is_ineq, jnp.maximum(duals, 0), duals), norms)
 
 
-def licq(jacobian: Array, active: Array, at_bound: Array, rtol: Array) -> Array:
+def licq(rows: Rows, active: Array, at_bound: Array, rtol: Array) -> Array:
     """Returns whether the gradients of the active constraints and bounds are independent."""
-    jacobian = jnp.where(
-        active[:, None] & ~at_bound[None], safe_divide(jacobian, _row_norms(jacobian)[:, None]), 0
-    )
-    singular_values = jnp.linalg.svd(jacobian, full_matrices=False, compute_uv=False)
-    return jnp.sum(singular_values > rtol) == active.sum()
+    rows = rows.normalised()[0].masked(active, ~at_bound)
+    if rows.structure is None:
+        singular_values = jnp.linalg.svd(rows.matrix, full_matrices=False, compute_uv=False)
+        return jnp.sum(singular_values > rtol) == active.sum()
+    ones = jnp.ones(len(at_bound), rtol.dtype)
+    return rows.system(ones, (~active).astype(rtol.dtype)).factorize(ones).num_zero == 0
