@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from optax_ext._src.constrained import kkt_conditions, monitor, sensitivity, sparsity
-from optax_ext._src.constrained.interior_point import step
+from optax_ext._src.constrained.interior_point import step, warm_start
 from optax_ext._src.constrained.interior_point.barrier import Barrier
 from optax_ext._src.constrained.interior_point.step import BarrierState
 from optax_ext._src.constrained.kkt_conditions import Accuracy, Linearised, Scales, Scaling
@@ -142,8 +142,13 @@ def _update(
         restart = ~same | monitor.problem_changed(state, at, state.path.units.value)
         x0 = barrier.push_to_interior(x, step.BOUND_PUSH)
         scaling = Scaling.estimate(fun, linearise(x0))
-        first_path = step.start(barrier, x0, evaluate(x0)[1], scaling)
-        first = x0, first_path, ConstrainedMonitor.start(unravel(x0, params))
+        mu = jnp.asarray(step.MU_0, x.dtype)
+        cold = barrier.initial_iterate(x0, evaluate(x0)[1] / scaling.rows, mu, step.BOUND_PUSH), mu
+        warm = warm_start.start(barrier, at, problem.to_duals(state.multipliers), scaling)
+        is_warm = (state.report.status == int(Status.CONVERGED)) & trees.all_true(jnp.isfinite, warm)
+        point, mu = trees.where(is_warm, warm, cold)
+        first_path = step.start(point, mu, evaluate(point.x)[1], scaling)._replace(guessed=~is_warm)
+        first = point.x, first_path, ConstrainedMonitor.start(unravel(point.x, params))
         x, path, progress = trees.where(restart, first, (x, path, progress))
         return x, path, progress, ~restart & monitor.is_finished(state.report, tol)
 

@@ -100,14 +100,11 @@ class StepResult(NamedTuple):
     abs_hessian: Matrix
 
 
-def start(barrier: Barrier, x: Array, c: Array, scaling: Scaling) -> BarrierState:
-    """Returns the state of step A-1. `barrier` and `c` are unscaled."""
-    c = c / scaling.rows
-    state = BarrierState.init(x, len(c))
-    mu = jnp.full_like(state.mu, MU_0)
-    point = barrier.initial_iterate(x, c, mu, BOUND_PUSH)
-    theta_max = THETA_MAX_FACTOR * jnp.maximum(jnp.abs(c + point.slacks).sum(), 1)
-    return state.with_iterate(point)._replace(units=scaling, mu=mu, filter=Filter.empty(theta_max))
+def start(point: Iterate, mu: Array, c: Array, scaling: Scaling) -> BarrierState:
+    """Returns the state of step A-1. `c` is unscaled."""
+    theta_max = THETA_MAX_FACTOR * jnp.maximum(jnp.abs(c / scaling.rows + point.slacks).sum(), 1)
+    state = BarrierState.init(point.x, len(c)).with_iterate(point)
+    return state._replace(units=scaling, mu=mu, filter=Filter.empty(theta_max))
 
 
 def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> StepResult:
