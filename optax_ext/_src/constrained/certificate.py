@@ -246,12 +246,14 @@ class _Multipliers(NamedTuple):
         is_minimum = found.status == int(Status.CONVERGED)
         num_growths = jnp.where(is_stuck & ~is_final, now.num_growths + 1, 0)
         is_infeasible = is_minimum & jnp.any(excess > jnp.maximum(allowed, noise))
+        # A sparse subproblem that used up its steps took seconds, and the next would be harder.
+        is_spent = (found.status == int(Status.MAX_STEPS)) & (objective.newton_step is not None)
         status = first_status(
             (is_settled & is_minimum & is_solved, Status.CONVERGED),
             (is_settled & (found.status == int(Status.PLATEAU)), Status.PLATEAU),
             ((num_growths >= MAX_GROWTHS) & is_infeasible & ~now.margins.any(), Status.INFEASIBLE),
             (is_final | (num_growths >= MAX_GROWTHS) | is_last, Status.STALLED),
-            (~jnp.isfinite(found.value), Status.STALLED),
+            (~jnp.isfinite(found.value) | is_spent, Status.STALLED),
         )
         needs_weight = ~(violation < now.violation / PENALTY_GROWTH)
         grows = (needs_weight & (residuals > target)) | (lags & is_settled)

@@ -145,7 +145,9 @@ def _update(
         mu = jnp.asarray(step.MU_0, x.dtype)
         cold = barrier.initial_iterate(x0, evaluate(x0)[1] / scaling.rows, mu, step.BOUND_PUSH), mu
         warm = warm_start.start(barrier, at, problem.to_duals(state.multipliers), scaling)
-        is_warm = (state.report.status == int(Status.CONVERGED)) & trees.all_true(jnp.isfinite, warm)
+        is_warm = (state.report.status == int(Status.CONVERGED)) & trees.all_true(
+            jnp.isfinite, warm
+        )
         point, mu = trees.where(is_warm, warm, cold)
         first_path = step.start(point, mu, evaluate(point.x)[1], scaling)._replace(guessed=~is_warm)
         first = point.x, first_path, ConstrainedMonitor.start(unravel(point.x, params))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -37,7 +38,7 @@ def _pattern(body: Body, inputs: Sequence[Value], seeded: Sequence[int]) -> tupl
     inputs, count = list(inputs), 0
     for number in seeded:
         shape = shape_of(body.jaxpr.invars[number])
-        inputs[number] = count + 1 + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+        inputs[number] = (count + 1 + np.arange(math.prod(shape), dtype=np.int32)).reshape(shape)
         count += math.prod(shape)
     table = IndexSets(count)
     outputs = _follow(table, body, inputs)
@@ -56,10 +57,9 @@ def _is_inexact(atom: Any) -> bool:
 def _follow(table: IndexSets, body: Body, inputs: Sequence[Value]) -> list[Value]:
     def visit(equation: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
         name = equation.primitive.name
-        has_sets = any(map(depends, operands))
-        if name in jaxprs.CALLS and any(operand is not None for operand in operands or [0]):
+        if name in jaxprs.CALLS:
             return _follow(table, jaxprs.callee(equation), operands)
-        if not has_sets:
+        if not any(map(depends, operands)):
             return _evaluated(equation, operands)
         rule = _NESTED.get(name) or rules.RULES.get(name, rules.everything)
         found = rule(Site(table, equation, operands))
@@ -79,8 +79,11 @@ def _follow(table: IndexSets, body: Body, inputs: Sequence[Value]) -> list[Value
 def _evaluated(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     known = [operand for operand in operands if isinstance(operand, Known)]
     depth = 1 + max((operand.depth for operand in known), default=0)
-    if len(known) < len(operands) or equation.effects or depth > MAX_KNOWN_DEPTH:
+    if equation.effects or depth > MAX_KNOWN_DEPTH:
         return [None] * len(equation.outvars)
+    if len(known) < len(operands):
+        is_scan = equation.primitive.name == "scan"
+        return _counters(equation, operands) if is_scan else [None] * len(equation.outvars)
 
     @functools.cache
     def results() -> list[Any]:
@@ -90,6 +93,32 @@ def _evaluated(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     return [
         Known(functools.partial(lambda number: results()[number], number), is_data, depth)
         for number in range(len(equation.outvars))
+    ]
+
+
+def _counters(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    """Returns those results of a scan that are known, as are the indices that it saves."""
+    body, (num_fixed, num_carried) = Body.of(equation.params["jaxpr"]), scan_counts(equation)
+    while True:
+        results = _follow(IndexSets(0), body, operands)
+        lost = [n for n in range(num_carried) if results[n] is None and operands[num_fixed + n]]
+        if not lost:
+            break
+        operands = [None if n - num_fixed in lost else x for n, x in enumerate(operands)]
+
+    def compute(number: int) -> Any:
+        """`jit` drops all that this result does not need, which includes the zeros."""
+        values = [
+            operand.value
+            if isinstance(operand, Known)
+            else np.zeros(var.aval.shape, var.aval.dtype)
+            for operand, var in zip(operands, equation.invars, strict=True)
+        ]
+        return jax.jit(lambda *values: jaxprs.as_function(equation)(*values)[number])(*values)
+
+    return [
+        Known(functools.partial(compute, number), is_data=True) if result else None
+        for number, result in enumerate(results)
     ]
 
 
