@@ -40,6 +40,8 @@ _EMITTABLE = frozenset(
     stack stop_gradient sub tanh transpose unstack while bitcast_convert_type
     """.split()  # noqa: SIM905
 )
+if jax.__version_info__ >= (0, 12, 1):  # The last is the mark of a loop within the kernel.
+    _EMITTABLE |= {"scatter-add", "scatter-max", "xla_metadata_value"}
 
 
 def needs_mark() -> bool:

@@ -89,7 +89,7 @@ def qp(
         # Outside a trace, zeros make a cold start the same program as a warm one.
         workspace = np.zeros(size, np.uint32) if is_eager else None
     settings = {"structure": structure, "workspace": workspace}
-    if is_eager and not history and sum(x.size for x in arrays) <= MAX_PACKED_ENTRIES:
+    if is_eager and not history and _is_small(arrays):
         stopping = checks.stopping(tol, max_steps)
         floats = arrays, start, stopping
         solution = packed.call(_solve_packed, plan, floats, settings, plan.dtype)
@@ -101,6 +101,10 @@ def qp(
     if is_eager and solution.status != Status.CONVERGED:
         qp_input.raise_for(Status(solution.status), given)
     return solution
+
+
+def _is_small(arrays: list[Any]) -> bool:
+    return sum(array.size for array in arrays) <= MAX_PACKED_ENTRIES
 
 
 @functools.lru_cache
@@ -198,8 +202,9 @@ def _solve(
         )
         return found, system.problem, scaling
 
-    whole = functools.partial(xla_cpu.one_kernel, run) if given.is_small else run
     is_sequential = jax.default_backend() == "cpu"
+    is_short = is_sequential and structure is not None and _is_small(arrays)
+    whole = functools.partial(xla_cpu.one_kernel, run) if given.is_small or is_short else run
     (solution, scaled, scaling), _ = implicit_diff.undifferentiated(whole, sequential=is_sequential)
     system = given._replace(problem=scaled)
     solution = sensitivity.differentiable(solution, given.problem, system, scaling)
