@@ -24,7 +24,7 @@ from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.termination import derivatives, tolerances
-from optax_ext._src.termination.candidate import Candidate, Verdict
+from optax_ext._src.termination.candidate import Candidate, Verdict, relative_length
 from optax_ext._src.termination.derivatives import Evaluation, Objective
 from optax_ext._src.termination.minimum import MIN_STEPS, refine
 from optax_ext._src.termination.tolerances import ROUNDINGS, Precision, max_gap
@@ -120,15 +120,18 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
         # A failed run can leave multipliers that shift a constraint by more than its whole scale.
         has_diverged = jnp.any(jnp.abs(duals) > weights * wide.constraints) & ~is_claimed
         penalty = Penalty(jnp.where(has_diverged, 0, duals), weights)
+        is_polished: Any = False
         if structure is not None:
             box, sizes = cast(problem.box.flat()), trees.ravel(wide.sizes)
             first, products, values = functions
             newton = SparseNewton(structure, products, values, is_ineq, box, sizes, wide.objective)
             objective = traced.bind([first])._replace(newton_step=newton.step)
-            x, penalty = polish.prepare(
+            x, penalty, is_polished = polish.prepare(
                 newton, x, cast(given_duals), penalty, wide.constraints, precision
             )
-        method = _Multipliers(problem, objective, linearise, seed, start, wide, precision)
+        method = _Multipliers(
+            problem, objective, linearise, seed, start, wide, precision, is_polished
+        )
         return method.run(x, penalty, is_due)
 
     end = candidate.run_widened(body, [linearisation, *functions], returned)
@@ -182,6 +185,7 @@ class _Multipliers(NamedTuple):
     start: PyTree
     scales: _Scales
     precision: Precision
+    is_polished: Any  # Whether the start is the end of the central path.
 
     def run(self, x: PyTree, penalty: Penalty, is_due: Array) -> _Loop:
         zero, zeros, count = jnp.zeros_like(self.seed), jnp.zeros_like(penalty.duals), jnp.int32(0)
@@ -211,6 +215,16 @@ class _Multipliers(NamedTuple):
         found = refine(
             objective, now.x, self.start, None, jnp.array(True), 2 * MIN_STEPS, precision
         )
+        # A polished point that passes is kept as it is. However short, a last step may cross
+        # weakly active constraints, and the weights would turn that into errors in the multipliers.
+        is_kept: Any = False
+        if objective.newton_step is not None:
+            step = relative_length(trees.sub(found.x, now.x), scales.sizes)
+            is_kept = self.is_polished & (now.num_updates == 0) & (step <= precision.eps**0.5)
+            is_kept &= found.status == int(Status.CONVERGED)
+            found = found._replace(x=trees.where(is_kept, now.x, found.x))
+        updating = penalty._replace(weights=jnp.where(is_kept, 0, penalty.weights))
+        data = self.seed, updating, now.margins
         points = found.x, self.objective.coordinates.rounded(found.x)
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *points)
         both = lax.map(lambda x: self.linearise(x, *data), stacked)
@@ -228,10 +242,10 @@ class _Multipliers(NamedTuple):
         target = jnp.minimum(precision.step_rtol * scales.constraints, allowed / ROUNDINGS)
         is_settled = jnp.all(residuals <= jnp.maximum(noise, target))
         is_last = now.num_updates + 1 >= MAX_UPDATES
-        is_settled |= (is_stuck | is_last) & jnp.all(residuals <= allowed)
+        is_settled |= (is_stuck | is_last | is_kept) & jnp.all(residuals <= allowed)
 
         excess = jnp.abs(problem.excess(rounded.constraints))
-        duals = penalty.updated_multipliers(c, problem.is_ineq)
+        duals = updating.updated_multipliers(c, problem.is_ineq)
         gap = jnp.abs(rounded.value - (found.value - found.decrement))
         variation = scales.objective * trees.size(now.x)
         is_solved = jnp.all(excess <= allowed) & (gap <= max_gap(rounded.value, variation))

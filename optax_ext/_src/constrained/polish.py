@@ -145,8 +145,8 @@ def prepare(
     penalty: Penalty,
     constraint_scales: Array,
     precision: Precision,
-) -> tuple[PyTree, Penalty]:
-    """Returns the point and the penalty to start from, in place of `params` and `penalty`."""
+) -> tuple[PyTree, Penalty, Array]:
+    """Returns the point and the penalty to start from, and whether the path reached its end."""
     (lower, upper), sizes, x = newton.box, newton.sizes, ravel(params)
     is_bounded = [jnp.isfinite(side) & (lower < upper) for side in newton.box]
     is_pair = jnp.concatenate([newton.is_ineq, *is_bounded])
@@ -177,4 +177,5 @@ def prepare(
     count, is_definite = lax.while_loop(
         lambda carry: ~carry[1] & (carry[0] <= MAX_WEIGHT_GROWTHS), grow, (0 * mu, false)
     )
-    return params, Penalty(y, penalty.weights * jnp.where(is_definite, GROWTH**count, 1))
+    weights = penalty.weights * jnp.where(is_definite, GROWTH**count, 1)
+    return params, Penalty(y, weights), run.is_near
