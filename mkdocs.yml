@@ -68,6 +68,7 @@ nav:
       - second_order.md
       - least_squares.md
       - constraints.md
+      - sparse_constraints.md
       - alternating.md
       - search.md
   - Ready-made models:

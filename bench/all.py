@@ -25,6 +25,7 @@ RUNS = [
     "long_solves",
     "portfolios",
     "large_constrained",
+    "trajectories",
     "qp",
     "sklearn_models",
     "svm",

@@ -36,7 +36,8 @@ class Trajectory(NamedTuple):
         """Returns the objective, and lists of the equalities and of the inequalities."""
         width = len(self.limits)
         end = z.shape[0] - self.is_timed
-        columns = [z[number:end:width] for number in range(width)]
+        table = z[:end].reshape(-1, width) if ops is jnp else ops.reshape(z[:end], width, -1).T
+        columns = [table[:, number] for number in range(width)]
         h = (z[end] if self.is_timed else self.duration) / (end // width - 1)
         rates = self.dynamics(ops, *columns)
         eq = [

@@ -32,9 +32,9 @@ def constant(name):
     return ast.literal_eval(re.search(rf"^{name} = (.*)", INSTALL, re.MULTILINE)[1])
 
 
-def test_the_docs_link_to_all_ten():
+def test_the_docs_link_to_all_eleven():
     page = (ROOT / "docs" / "notebooks.md").read_text(encoding="utf-8")
-    assert len(NOTEBOOKS) == 10
+    assert len(NOTEBOOKS) == 11
     assert set(re.findall(r"\w+\.ipynb", page)) == {path.name for path in NOTEBOOKS}
 
 

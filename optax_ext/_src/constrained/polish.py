@@ -18,6 +18,7 @@ from optax_ext._src.constrained.sparsity import Expansion
 from optax_ext._src.core import trees
 from optax_ext._src.core.trees import ravel, unravel
 from optax_ext._src.termination.tolerances import Precision
+from optax_ext._src.tracing import interrupts
 from optax_ext._src.types import PyTree
 
 # All are our own, and bench/trajectories.py exercises them.
@@ -49,7 +50,7 @@ class _Run(NamedTuple):
     at: Expansion  # Before the step to `point`, or the first if the run is not near an end.
     is_near: Array
     goes_on: Array
-    count: Array
+    num_steps: Array
 
 
 class _Path(NamedTuple):
@@ -130,12 +131,12 @@ class _Path(NamedTuple):
         is_near = is_sound & (length <= self.eps**0.25)
         largest = jnp.where(is_pair, point.slacks * point.duals, 0).max()
         has_ended = (length <= self.eps**0.5) & (largest <= self.eps**LAST_MU_EXPONENT)
-        goes_on = is_sound & ~has_ended & (run.count + 1 < MAX_STEPS)
+        goes_on = is_sound & ~has_ended & (run.num_steps + 1 < MAX_STEPS)
         # Rounding may spoil a late step, and then the one before it is kept.
         is_kept = is_near | ~run.is_near
         point = trees.where(is_kept, point, run.point)
-        at = trees.where(is_near | (run.count == 0), at, run.at)
-        return _Run(point, at, is_near | run.is_near, goes_on & is_kept, run.count + 1)
+        at = trees.where(is_near | (run.num_steps == 0), at, run.at)
+        return _Run(point, at, is_near | run.is_near, goes_on & is_kept, run.num_steps + 1)
 
 
 def prepare(
@@ -157,7 +158,7 @@ def prepare(
     false = jnp.array(False)
     unknown = Expansion(x, penalty.duals, hessian.astype(x.dtype), jacobian.astype(x.dtype), false)
     run = _Run(first, unknown, false, ~false, jnp.int32(0))
-    run = lax.while_loop(lambda run: run.goes_on, path.step, run)
+    run = interrupts.while_loop(lambda run: run.goes_on, path.step, run)
 
     end = trees.where(run.is_near, run.point, first)
     is_tight, at_lower, at_upper = path.split(is_pair & (end.slacks < end.duals))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from optax_ext._src.constrained import sparsity
 from optax_ext._src.core import trees
@@ -16,6 +16,7 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.linalg import matrices, saddle_point
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.linalg.symmetric_indefinite import inverse_and_inertia
+from optax_ext._src.tracing import interrupts
 from optax_ext._src.types import PyTree
 
 # All are our own, and bench/constrained_power.py exercises them.
@@ -168,7 +169,7 @@ def minimize_violation(
 
     false, zero = jnp.array(False), jnp.int32(0)
     start = _State(x, x, first_value, false, jnp.ones_like(first_value), false, zero, zero)
-    end = lax.while_loop(cond, body, start)
+    end = interrupts.while_loop(cond, body, start)
     failed = ~(end.best_value <= TARGET_REDUCTION * first_value)
     status = first_status((end.is_minimum & failed, Status.INFEASIBLE), (failed, Status.STALLED))
     return end.best_x, status

@@ -70,7 +70,7 @@ def solve_active(
 class _Shift(NamedTuple):
     shift: Array
     factor: Factor
-    count: Array
+    num_attempts: Array
 
 
 class SparseNewton(NamedTuple):
@@ -110,12 +110,14 @@ class SparseNewton(NamedTuple):
             return restricted(self.structure, at, free, active, D, shift * metric)
 
         def attempt(last: _Shift) -> _Shift:
-            shift = jnp.where(last.count == 1, eps**FIRST_SHIFT_EXPONENT, GROWTH * last.shift)
-            return _Shift(shift, shifted(shift).factorize(self.sizes), last.count + 1)
+            shift = jnp.where(
+                last.num_attempts == 1, eps**FIRST_SHIFT_EXPONENT, GROWTH * last.shift
+            )
+            return _Shift(shift, shifted(shift).factorize(self.sizes), last.num_attempts + 1)
 
         zero = jnp.zeros_like(model.at.value)
         shift, factor, _ = lax.while_loop(
-            lambda last: (last.factor.num_positive < len(x)) & (last.count < MAX_SHIFTS),
+            lambda last: (last.factor.num_positive < len(x)) & (last.num_attempts < MAX_SHIFTS),
             attempt,
             _Shift(zero, shifted(zero).empty_factor(), jnp.int32(0)),
         )

@@ -220,8 +220,8 @@ def _prepare(
 def _as_matrix(block: Any) -> SparseMatrix:
     block.sort_indices()
     rows = np.repeat(np.arange(block.shape[0]), np.diff(block.indptr))
-    indices = (part.astype(np.int32) for part in (rows, block.indices, block.indptr))
-    return SparseMatrix(None, *indices, block.shape)  # type: ignore[call-arg, misc]
+    rows, columns, offsets = (x.astype(np.int32) for x in (rows, block.indices, block.indptr))
+    return SparseMatrix(None, rows, columns, offsets, block.shape)
 
 
 def _dense_candidates(degrees: np.ndarray) -> list[np.ndarray]:

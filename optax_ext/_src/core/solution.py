@@ -40,7 +40,10 @@ _ADVICE = {
         "0), see which fail with ox.kkt, or try another start."
     ),
     Status.UNBOUNDED: "The value reached the dtype's limit. Check its sign, or add bounds.",
-    Status.INVALID_INPUT: "A traced argument is impossible. Outside jit, the error names it.",
+    Status.INVALID_INPUT: (
+        "A traced argument is impossible. Outside jit, the error names it. Or else jac_sparsity or "
+        "hess_sparsity lacks an entry."
+    ),
     Status.NOT_MONOTONE: (
         "A step lowered the value, which a right one never does. Check that m_step or "
         "best_coordinate maximises it, and that a prior or penalty is in both."

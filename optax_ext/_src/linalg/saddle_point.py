@@ -31,7 +31,7 @@ from optax_ext._src.tracing.sparsity.index_sets import MAX_UNION_ENTRIES, TooDen
 DELTA = 1.0  # δ, after equilibration.
 RUIZ_SWEEPS = 3
 MAX_REFINEMENTS = 10
-REFINED_ROUNDINGS = 100  # Refinement ends at a backward error of this many eps.
+REFINED_EXPONENT = 0.75  # Refinement ends at a backward error of eps to this power.
 
 
 class Layout(NamedTuple):
@@ -70,7 +70,8 @@ def analyse(hessian: SparseMatrix, jacobian: SparseMatrix, is_dense: np.ndarray)
         np.concatenate([hessian.rows[lower], size + rows, columns[first], diagonal]),
         np.concatenate([hessian.columns[lower], columns, columns[second], diagonal]),
     )
-    indices: Any = [part.astype(np.int32) for part in (lower, first, second)]
+    # Unsigned, or JAX would test each for a negative one.
+    pairs = first.astype(np.uint32), second.astype(np.uint32)
     # A row that holds only dense variables has no others to wait for.
     is_last = is_dense.copy()
     is_last[size:] |= np.bincount(rows, ~is_dense[columns], count) == 0
@@ -80,7 +81,7 @@ def analyse(hessian: SparseMatrix, jacobian: SparseMatrix, is_dense: np.ndarray)
         np.maximum.at(times, size + rows, np.where(is_dense[columns], 0, times[columns]))
         steps = np.argsort(np.argsort(np.where(is_last, size, times), kind="stable"))
         pattern, places = sparse_ordering.analyse(size + count, *entries, steps)
-        return Layout(pattern, *indices, places, is_short)
+        return Layout(pattern, lower.astype(np.uint32), *pairs, places, is_short)
 
     return cheapest(ordered_by, [sparse_ordering.narrow_band, sparse_ordering.minimum_degree])[1]
 
@@ -97,16 +98,17 @@ def cheapest(analyse: Callable[[Any], Layout], choices: Sequence[Any]) -> tuple[
 
 
 class Factor(NamedTuple):
-    bits: Array  # Of L, the inverse pivots and G, which float32 would round.
+    parts: tuple[Array, ...]  # L, the inverse pivots and G. If the system is narrower, their bits.
     scales: Array
     num_positive: Array  # Eigenvalues that are clear of rounding.
     num_zero: Array
 
 
-def _in_working_precision(function: Callable[..., Any], *arguments: Any) -> Any:
-    if not float64.is_available():
-        return function(*arguments)
-    return float64.block(lambda: function(*widening.widen(arguments)))
+class _Refinement(NamedTuple):
+    solution: Array
+    residual: Array
+    num_steps: Array
+    goes_on: Array
 
 
 class System(NamedTuple):
@@ -115,23 +117,37 @@ class System(NamedTuple):
     jacobian: SparseMatrix
     D: Array
 
+    @property
+    def _is_narrow(self) -> bool:
+        return self.D.dtype != np.float64 and float64.is_available()
+
     def empty_factor(self) -> Factor:
         """Returns zeros in the shape of a factor, which saves tracing one."""
         pattern, count = self.layout.pattern, jnp.int32(0)
-        shape = len(pattern.rows) + len(pattern.order) + len(self.D), *_words()
-        scales = jnp.zeros(len(pattern.order), self.D.dtype)
-        return Factor(jnp.zeros(shape, jnp.uint32), scales, count, count)
+        words, dtype = ((2,), jnp.uint32) if self._is_narrow else ((), self.D.dtype)
+        parts = (jnp.zeros((len(x), *words), dtype) for x in (pattern.rows, pattern.order, self.D))
+        return Factor(tuple(parts), jnp.zeros(len(pattern.order), self.D.dtype), count, count)
 
     def factorize(self, sizes: Array) -> Factor:
         """`sizes` estimates the size of each variable."""
         scales = self._equilibrating(sizes)
-        bits, *counts = _in_working_precision(System._factorize, self, scales)
-        return Factor(bits, scales, *counts)
+
+        def widened() -> Factor:
+            factor = System._factorize(*widening.widen((self, scales)))
+            return _bitcast(factor, jnp.uint32)._replace(scales=scales)
+
+        return float64.block(widened) if self._is_narrow else self._factorize(scales)
 
     def solve(self, factor: Factor, top: Array, bottom: Array) -> tuple[Array, Array]:
         """Where the matrix is singular, it solves the equations that are independent."""
         b = jnp.concatenate([top, bottom])
-        solution = _in_working_precision(System._solve, self, factor, b).astype(b.dtype)
+
+        def widened() -> Array:
+            return System._solve(*widening.widen((self, _bitcast(factor, jnp.float64), b)))
+
+        solution = (
+            float64.block(widened).astype(b.dtype) if self._is_narrow else self._solve(factor, b)
+        )
         return solution[: len(top)], solution[len(top) :]
 
     def _scaled(self, scales: Array) -> "System":
@@ -142,7 +158,7 @@ class System(NamedTuple):
 
     def _equilibrating(self, sizes: Array) -> Array:
         def sweep(_: Array, scales: Array) -> Array:
-            _, hessian, jacobian, D = self._scaled(scales)
+            hessian, jacobian, D = self._scaled(scales)[1:]
             columns = jnp.maximum(matrices.largest(hessian, 1), matrices.largest(jacobian, 0))
             norms = jnp.append(columns, jnp.maximum(matrices.largest(jacobian, 1), D))
             return scales * lax.rsqrt(jnp.where(norms > 0, norms, 1))
@@ -151,7 +167,7 @@ class System(NamedTuple):
         start = jnp.append(sizes, 1 / jnp.where(norms > 0, norms, 1))
         return lax.fori_loop(jnp.int32(0), jnp.int32(RUIZ_SWEEPS), sweep, start)
 
-    def _factorize(self, scales: Array) -> tuple[Array, Array, Array]:
+    def _factorize(self, scales: Array) -> Factor:
         layout, hessian, jacobian, D = self._scaled(scales)
         G = jnp.where(layout.is_short, 1 / (D + DELTA), 0)
         remainder = jnp.where(layout.is_short, DELTA * G, 1)  # 1 − D G.
@@ -166,19 +182,16 @@ class System(NamedTuple):
         entries = jax.ops.segment_sum(jnp.concatenate(values), layout.places, len(pattern.rows))
         signs = jnp.where(pattern.order < len(hessian), 1, -1).astype(D.dtype)
         lower, inverse_pivots = sparse_ldl.factorize_indefinite(pattern, entries, signs)
-        bits = lax.bitcast_convert_type(jnp.concatenate([lower, inverse_pivots, G]), jnp.uint32)
-        counts = (test.sum(dtype=jnp.int32) for test in (inverse_pivots > 0, inverse_pivots == 0))
-        return bits, *counts  # type: ignore[return-value]
+        num_positive = jnp.sum(inverse_pivots > 0, dtype=jnp.int32)
+        num_zero = jnp.sum(inverse_pivots == 0, dtype=jnp.int32)
+        return Factor((lower, inverse_pivots, G), scales, num_positive, num_zero)
 
     def _solve(self, factor: Factor, b: Array) -> Array:
         layout, hessian, jacobian, D = self._scaled(factor.scales)
         pattern, sizes = layout.pattern, jacobian.shape[::-1]
-        lengths = len(pattern.rows), len(pattern.order), len(D)
-        lower, inverse_pivots, G = lax.split(
-            lax.bitcast_convert_type(factor.bits, b.dtype), lengths
-        )
+        lower, inverse_pivots, G = factor.parts
         b *= factor.scales
-        tol = REFINED_ROUNDINGS * float(jnp.finfo(b.dtype).eps)
+        tol = float(jnp.finfo(b.dtype).eps) ** REFINED_EXPONENT
 
         def refine(now: _Refinement) -> _Refinement:
             top, bottom = lax.split(now.residual, sizes)
@@ -189,23 +202,17 @@ class System(NamedTuple):
             product = hessian.matvec(x) + jacobian.rmatvec(y), jacobian.matvec(x) - D * y
             residual = b - jnp.concatenate(product)
             error, last = jnp.abs(residual).max(), jnp.abs(now.residual).max()
-            is_better = (now.count == 0) | (error < last / 2)
+            is_better = (now.num_steps == 0) | (error < last / 2)
             goes_on = is_better & (error > tol * jnp.abs(solution).max())
             solution = trees.where(is_better, solution, now.solution)
-            return _Refinement(solution, residual, now.count + 1, goes_on)
+            return _Refinement(solution, residual, now.num_steps + 1, goes_on)
 
         start = _Refinement(jnp.zeros_like(b), b, jnp.int32(0), jnp.array(True))
-        end = lax.while_loop(lambda now: now.goes_on & (now.count < MAX_REFINEMENTS), refine, start)
+        end = lax.while_loop(
+            lambda now: now.goes_on & (now.num_steps < MAX_REFINEMENTS), refine, start
+        )
         return end.solution * factor.scales
 
 
-class _Refinement(NamedTuple):
-    solution: Array
-    residual: Array
-    count: Array
-    goes_on: Array
-
-
-def _words() -> tuple[int, ...]:
-    """Returns the axis that a number of the working precision gains as uint32."""
-    return (2,) if float64.is_available() else ()
+def _bitcast(factor: Factor, dtype: Any) -> Factor:
+    return factor._replace(parts=tuple(lax.bitcast_convert_type(x, dtype) for x in factor.parts))

@@ -99,7 +99,7 @@ def _report(
     tol: Array | None,
 ) -> KKTReport:
     objective = scalar_objective(functions[0], False)
-    problem = Constraints.checked(*functions[1:], *sides).on(params, args)
+    problem = Constraints.checked(*functions[1:], *sides).on(params, args)  # type: ignore[call-arg]
     value, grad = jax.value_and_grad(objective)(params, *args)
     at = kkt_conditions.linearise(problem, params, value, grad)
     accuracy = Accuracy.of(problem.precision(value), True, problem.dtype)

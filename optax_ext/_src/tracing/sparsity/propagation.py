@@ -71,9 +71,11 @@ def _follow(table: IndexSets, body: Body, inputs: Sequence[Value]) -> list[Value
 
     consts = [x if isinstance(x, Known | None) else Known.of(x, True) for x in body.consts]
     known = Body(body.jaxpr, consts)
-    return jaxprs.walk(
-        known, inputs, visit, lambda atom: Known.of(np.asarray(atom.val, atom.aval.dtype))
-    )
+    return jaxprs.walk(known, inputs, visit, _literal)
+
+
+def _literal(atom: Any) -> Known:
+    return Known.of(np.asarray(atom.val, atom.aval.dtype))
 
 
 def _evaluated(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
@@ -108,11 +110,10 @@ def _counters(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
 
     def compute(number: int) -> Any:
         """`jit` drops all that this result does not need, which includes the zeros."""
+        types: list[Any] = [var.aval for var in equation.invars]
         values = [
-            operand.value
-            if isinstance(operand, Known)
-            else np.zeros(var.aval.shape, var.aval.dtype)
-            for operand, var in zip(operands, equation.invars, strict=True)
+            operand.value if isinstance(operand, Known) else np.zeros(aval.shape, aval.dtype)
+            for operand, aval in zip(operands, types, strict=True)
         ]
         return jax.jit(lambda *values: jaxprs.as_function(equation)(*values)[number])(*values)
 

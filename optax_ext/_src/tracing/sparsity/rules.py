@@ -72,7 +72,8 @@ def _moved(site: Site) -> list[np.ndarray]:
 def _slice(site: Site) -> np.ndarray:
     starts, limits = site.params["start_indices"], site.params["limit_indices"]
     strides = site.params["strides"] or [1] * len(starts)
-    return site.sets[0][(*map(slice, starts, limits, strides), ...)]
+    window: Any = (*map(slice, starts, limits, strides), ...)
+    return site.sets[0][window]
 
 
 def _reshape(site: Site) -> np.ndarray:
