@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from jax import lax
+from jax.experimental import sparse
 
 from optax_ext._src.compat.jaxpr_layout import Body
 from optax_ext._src.linalg.colouring import colour_columns
@@ -14,6 +15,7 @@ from optax_ext._src.tracing.sparsity import propagation
 SIZE = 36
 ORDER = np.random.default_rng(0).permutation(SIZE)
 BANDED = np.diff(np.eye(SIZE, dtype=np.float32), axis=0)
+COO, CSR = sparse.BCOO.fromdense(BANDED), sparse.BCSR.fromdense(BANDED)
 
 
 def swap(x):
@@ -55,6 +57,9 @@ EXACT = {
         "bi,bij->bj", x.reshape(-1, 2)[:6], x[:24].reshape(6, 2, 2)
     ),
     "a banded matrix": lambda x: jnp.append(jnp.sin(BANDED @ x), x @ BANDED.T),
+    "a BCOO": lambda x: jnp.sin(COO @ x) @ COO,
+    "a batched BCOO": lambda x: jax.vmap(lambda v: COO @ v)(jnp.stack([x, x[::-1] ** 2])),
+    "a BCSR": lambda x: jnp.sin(CSR @ x),
     "a triangle": lambda x: jnp.triu(x.reshape(6, 6)) ** 2,
     "a convolution": lambda x: jnp.convolve(x, np.float32([1, -2, 1])) ** 2,
     "both sides of a where": lambda x: jnp.where(x > 0, jnp.roll(x, 1), jnp.roll(x, -1)) ** 2,

@@ -129,7 +129,7 @@ class Structure:
         # An entry may be all rounding, from terms that cancel and that only other rows show.
         eps = float(jnp.finfo(x.dtype).eps)
         allowed = eps**0.25 * terms + eps**0.5 * jnp.max(terms * sizes) / sizes
-        is_misfit = jnp.any(free & (jnp.abs(error) > allowed))
+        is_misfit = jnp.any(free & (jnp.abs(error) > allowed)) & jnp.isfinite(error).all()
         grad = jnp.where(free, gradient[: len(x)], 0)
         return Expansion(grad, gradient[len(x) :], hessian, jacobian, is_misfit)
 

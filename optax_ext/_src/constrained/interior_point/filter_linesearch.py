@@ -46,6 +46,8 @@ class LinesearchResult(NamedTuple):
     iterate: Iterate
     filter: Filter
     alpha: Array  # The step size, or 0 if no trial was accepted. Before any correction.
+    is_less_feasible: Array
+    full_duals: Array  # After a full Newton step.
 
 
 class _Trial(NamedTuple):
@@ -147,4 +149,6 @@ def search(
         # Departure: a point with θ = 0 never enters the filter.
         trees.where(end.is_armijo_step | (theta == 0), filter, filter.augment(theta, phi)),
         jnp.where(end.accepted, end.alpha, 0),
+        violation(end.primal_residual) > theta,
+        current.duals + newton_direction.duals,
     )

@@ -141,6 +141,16 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
 
     # the line search.
     found = filter_linesearch.search(barrier, filter, current, at, system, mu)
+    if barrier.structure is not None:
+        # Without multipliers the constraints have no curvature, so a step can be far too long, and
+        # a large problem seldom finds its way back. Then this step estimates them, as in 3.6.
+        only_duals = state.guessed & found.is_less_feasible
+        estimate = current._replace(
+            duals=jnp.where(barrier.is_ineq, current.duals, found.full_duals)
+        )
+        stays = found._replace(iterate=estimate, filter=filter, alpha=jnp.ones_like(mu))
+        found = trees.where(only_duals, stays, found)
+        is_corrected &= ~only_duals
     new_x = found.iterate.x
     # Where the linearised constraints are inconsistent, even a full step can have no length.
     typical_x = jnp.abs(x) + typical_size(x, MIN_RELATIVE_SIZE)

@@ -198,6 +198,31 @@ def _dot(site: Site) -> np.ndarray:
     return np.broadcast_to(site.table.union(left, right.swapaxes(1, 2)), shape).reshape(site.shape)
 
 
+def _sparse_dot(site: Site) -> Any:
+    """For a `BCOO` or a `BCSR` matrix times an array, with any batch axes from a `vmap`."""
+    (values, *given, _), (*_, sets) = site.operands, site.sets
+    (summed, dense_summed), (batched, dense_batched) = site.params["dimension_numbers"]
+    shape, depth = site.params["lhs_spinfo"].shape, len(batched)
+    indices = [index.value for index in given if isinstance(index, Known)]
+    is_plain = len(shape) == depth + 2 and len(summed) == 1 and site.sets[0].ndim == depth + 1
+    if not is_plain or depends(values) or len(indices) < len(given):
+        return everything(site)
+    # The entries of a whole batch count for each of its members.
+    if len(indices) == 1:
+        entries = indices[0].reshape(-1, 2).T
+    else:
+        columns, offsets = (index.reshape(-1, index.shape[-1]) for index in indices)
+        rows = [np.searchsorted(each, np.arange(columns.shape[1]), "right") - 1 for each in offsets]
+        entries = np.reshape(np.broadcast_arrays(rows, columns), (2, -1))
+    entries = entries[:, (shape[depth:] > entries.T).all(axis=1)]  # Padding is out of range.
+    rows, terms = entries if summed[0] > depth else entries[::-1]
+    sets = np.moveaxis(sets, [*dense_summed, *dense_batched], range(depth + 1))
+    width, length = sets[0].size, site.shape[depth]
+    groups = rows[:, None].astype(np.int64) * width + np.arange(width)[None]
+    found = site.table.grouped(groups.ravel(), sets[terms].ravel(), length * width)
+    return np.moveaxis(found.reshape(length, *sets.shape[1:]), 0, depth)
+
+
 def _convolution(site: Site) -> Any:
     sets, kernel = site.sets
     if depends(site.operands[1]) or kernel.size > MAX_KERNEL_ENTRIES:
@@ -233,6 +258,7 @@ _ELEMENTWISE = """
 RULES: dict[str, Callable[[Site], Any]] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(["scatter", "scatter-add", "scatter-sub"], _scatter),
+    **dict.fromkeys(["bcoo_dot_general", "bcsr_dot_general"], _sparse_dot),
     **dict.fromkeys(["stack", "tile", "unstack"], _moved),
     **dict.fromkeys(["device_put", "optimization_barrier"], lambda site: site.sets),
     "broadcast_in_dim": _broadcast,
