@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from scipy.optimize import isotonic_regression
+from scipy.optimize import isotonic_regression, linprog
 from support import compiles
 
 import optax_ext as ox
@@ -141,6 +141,47 @@ def test_hints_serve_where_the_indices_are_traced_and_a_wrong_one_is_noticed():
     np.testing.assert_allclose(found.params[pairs] - np.float32([[0.75, 0.25]]), 0, atol=1e-6)
     pairs[[0, 1], 0] = pairs[[1, 0], 0]
     assert solve(pairs).status == ox.Status.INVALID_INPUT
+
+
+def test_a_tiny_move_is_not_solved_by_many_small_violations():
+    """They would add up to the whole distance, and the time would be its bound."""
+    for distance in (1e-2, 5e-3, 3e-3):
+        found = travel(distance)
+        assert found.success
+        np.testing.assert_allclose(found.value, 4 / 3 * best_time(distance), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_chain_that_starts_straight_or_as_an_arch_ends_hanging():
+    """The first steps drive its multipliers up without bound. The value is IPOPT's."""
+
+    def links(x):
+        joints = jnp.vstack([jnp.zeros(2), x, jnp.array([1.0, 0.0])])
+        return jnp.sum(jnp.diff(joints, axis=0) ** 2, axis=1) - (2 / 101) ** 2
+
+    along = np.linspace(0, 1, 102)[1:-1]
+    for height in (0, 0.5, -0.1):
+        start = np.stack([along, height * np.sin(np.pi * along)], axis=1)
+        found = ox.minimize(lambda x: x[:, 1].mean(), start, ox.interior_point(eq=links))
+        assert found.success or height >= 0
+        assert not found.success or abs(found.value + 0.46014) < 1e-5
+
+
+@pytest.mark.slow
+def test_least_absolute_deviations_far_from_the_start():
+    def bounded(params, x, y):
+        weights, errors = params
+        return x @ weights - y - errors, y - x @ weights - errors
+
+    for seed in (0, 1, 4):
+        random = np.random.default_rng(seed)
+        x = random.normal(size=(200, 5))
+        y = 1e3 * (x @ random.normal(size=5) + random.normal(size=200))
+        start, optimizer = (np.zeros(5), np.zeros(200)), ox.interior_point(ineq=bounded)
+        found = ox.minimize(lambda params, *_: params[1].sum(), start, optimizer, args=(x, y))
+        best = linprog(-y, A_eq=x.T, b_eq=np.zeros(5), bounds=(-1, 1))  # The dual.
+        assert found.status != ox.Status.INFEASIBLE
+        np.testing.assert_allclose(found.value, -best.fun, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from optax_ext._src.termination import derivatives, tolerances
 from optax_ext._src.termination.candidate import Candidate, Verdict, relative_length
 from optax_ext._src.termination.derivatives import Evaluation, Objective
 from optax_ext._src.termination.minimum import MIN_STEPS, refine
-from optax_ext._src.termination.tolerances import ROUNDINGS, Precision, max_gap
+from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS, Precision, max_gap
 from optax_ext._src.tracing import interrupts, widening
 from optax_ext._src.types import PyTree
 
@@ -40,6 +40,12 @@ PENALTY_GROWTH = 10.0
 # After so many of those in a row, each with less effect, the violation is at a local minimum.
 MAX_GROWTHS = 4
 MAX_UPDATES = 16
+# Dependent constraints with float32 data may be inconsistent by this fraction of their scale. Any
+# larger violation that is left could be what makes the value low.
+MAX_IRREDUCIBLE = 2.0 ** (-23 * FUNCTION_PRECISION)
+# Our own. Multipliers have diverged if they leave this many times the gradient that they should
+# balance. Float32 alone leaves about a fifth of it on a chain of 3,000 links.
+MAX_IMBALANCE = 1e3
 SCALE_PROBES = 4
 
 
@@ -49,6 +55,8 @@ class _Scales(NamedTuple):
     objective: Array  # For each parameter.
     constraints: Array
     sizes: PyTree
+    # Of the objective's gradient alone, in all. No multipliers can inflate it. It may be 0.
+    gradient: Array
 
 
 class _Linearisation(NamedTuple):
@@ -105,9 +113,10 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
         lagrangian_grad = at.lagrangian_grad(penalty.updated_multipliers(at.c + margins, is_ineq))
         return _Linearisation(value, at.c, encode(lagrangian_grad))
 
-    given = encode(params), encode(candidate.start), seed, jnp.nan_to_num(given_duals.constraints)
+    given_duals = jax.tree.map(jnp.nan_to_num, given_duals)
+    scales, given_duals = _estimate_scales(problem, fun, params, candidate.start, given_duals)
+    given = encode(params), encode(candidate.start), seed, given_duals.constraints
     linearisation = widening.Function.of(linearise, given[0], seed, Penalty(zeros, zeros), zeros)
-    scales = _estimate_scales(problem, fun, params, candidate.start, given[3])
     is_due, is_claimed = candidate.is_due, candidate.status == int(Status.CONVERGED)
 
     def body(cast: widening.Cast, precision: Precision, linearise: Any, *functions: Any) -> _Loop:
@@ -140,9 +149,12 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
 
 
 def _estimate_scales(
-    problem: Problem, fun: ValueFn, x: PyTree, start: PyTree, duals: Array
-) -> _Scales:
-    """By finite differences within the bounds. They steer the penalty, and cap the violation."""
+    problem: Problem, fun: ValueFn, x: PyTree, start: PyTree, duals: Duals
+) -> tuple[_Scales, Duals]:
+    """By finite differences within the bounds. They steer the penalty, and cap the violation.
+
+    Also returns `duals`, or zeros if they have diverged: their curvature would then hide any error.
+    """
     largest = trees.max_norm(x)
     largest = jnp.where(largest > 0, largest, 1)
 
@@ -157,18 +169,28 @@ def _estimate_scales(
         step = jax.tree.map(jnp.multiply, sizes, probe_vector(x, number))
         y = problem.box.clip(trees.add_scale(x, length, step))
         at = kkt_conditions.Linearised.of(problem, fun, y)
-        return at.c, at.grad, at.lagrangian_grad(duals)
+        return at.c, at.grad, at.lagrangian_grad(duals.constraints)
 
     def change(samples: Array) -> Array:
         return jnp.nan_to_num(jnp.abs(samples[1:] - samples[:1]), posinf=0).max(axis=0) / fd_step
 
     c, grads, lagrangian_grads = lax.map(perturbed, jnp.arange(SCALE_PROBES + 1, dtype=jnp.int32))
-    total = trees.total(
-        lambda s, g, r: s * (jnp.abs(g[0]) + change(r)), sizes, grads, lagrangian_grads
-    )
-    found = total / trees.size(x), change(c)
+
+    def terms(curved: PyTree) -> Array:
+        return trees.total(lambda s, g, r: s * (jnp.abs(g[0]) + change(r)), sizes, grads, curved)
+
+    gradient = terms(grads)
+    imbalance = _imbalance(jax.tree.map(lambda r: r[0], lagrangian_grads), duals, sizes)
+    has_diverged = imbalance > MAX_IMBALANCE * gradient
+    found = jnp.where(has_diverged, gradient, terms(lagrangian_grads)) / trees.size(x), change(c)
     objective, constraints = (jnp.where((x > 0) & (x < jnp.inf), x, 1) for x in found)
-    return _Scales(objective, constraints, sizes)
+    duals = trees.where(has_diverged, trees.zeros_like(duals), duals)
+    return _Scales(objective, constraints, sizes, gradient), duals
+
+
+def _imbalance(lagrangian_grad: PyTree, duals: Duals, sizes: PyTree) -> Array:
+    parts = lagrangian_grad, duals.lower, duals.upper, sizes
+    return trees.total(lambda g, lower, upper, size: jnp.abs(g - lower + upper) * size, *parts)
 
 
 def _max_violation(scales: _Scales, eps: float) -> Array:
@@ -240,9 +262,16 @@ class _Multipliers(NamedTuple):
         is_stuck = is_slow & ~(decrease > 2 * now.decrease + ROUNDINGS**2 * precision.eps)
         noise = ROUNDINGS**2 * precision.eps * scales.constraints
         target = jnp.minimum(precision.step_rtol * scales.constraints, allowed / ROUNDINGS)
+        irreducible = jnp.minimum(allowed, MAX_IRREDUCIBLE * scales.constraints)
+        if objective.newton_step is not None:
+            # Small violations add up along a trajectory. Only the polish shows that they must stay.
+            strict = jnp.minimum(precision.eps**FUNCTION_PRECISION * scales.constraints, target)
+            target, irreducible = trees.where(
+                self.is_polished, (target, irreducible), (strict, strict)
+            )
         is_settled = jnp.all(residuals <= jnp.maximum(noise, target))
         is_last = now.num_updates + 1 >= MAX_UPDATES
-        is_settled |= (is_stuck | is_last | is_kept) & jnp.all(residuals <= allowed)
+        is_settled |= (is_stuck | is_last | is_kept) & jnp.all(residuals <= irreducible)
 
         excess = jnp.abs(problem.excess(rounded.constraints))
         duals = updating.updated_multipliers(c, problem.is_ineq)
@@ -259,7 +288,10 @@ class _Multipliers(NamedTuple):
 
         is_minimum = found.status == int(Status.CONVERGED)
         num_growths = jnp.where(is_stuck & ~is_final, now.num_growths + 1, 0)
-        is_infeasible = is_minimum & jnp.any(excess > jnp.maximum(allowed, noise))
+        # Neither rounding the point nor rounding the data makes a problem infeasible.
+        data_noise = float(precision.returned.eps) ** FUNCTION_PRECISION
+        significant = jnp.maximum(allowed, data_noise * scales.constraints)
+        is_infeasible = is_minimum & jnp.any(jnp.abs(problem.excess(c)) > significant)
         # A sparse subproblem that used up its steps took seconds, and the next would be harder.
         is_spent = (found.status == int(Status.MAX_STEPS)) & (objective.newton_step is not None)
         status = first_status(
@@ -315,6 +347,9 @@ def _verdict(
     slack = max_gap(values[0], scales.objective) + tolerances.value_noise(scales.objective, eps)
     is_worse = is_feasible[2] & (penalised[2] < values[0] - slack)
     solved = (end.status == int(Status.CONVERGED)) & ~is_worse
+    # Multipliers that do worse than none prove nothing.
+    imbalance = _imbalance(end.lagrangian_grad, duals, scales.sizes)
+    solved &= ~(imbalance > scales.gradient) | (scales.gradient == 0)
 
     # Short of a success, a violation that rounding forces does not outweigh a lower value.
     is_near = is_feasible | (is_finite & end.is_feasible & (jnp.arange(3) == 0))
@@ -326,13 +361,15 @@ def _verdict(
     duals = trees.where(best == 0, duals, problem.to_duals(candidate.state.multipliers))
     at = kkt_conditions.linearise(problem, params, values[best], jax.grad(fun)(params))
     errors = kkt_conditions.errors(at, duals)
-    is_refuted = (candidate.status == int(Status.INFEASIBLE)) & is_near.any()
-    has_failed = (candidate.status != int(Status.CONVERGED)) & ~is_refuted
+    # Like a success, infeasibility counts only if it is confirmed here.
+    is_claim = (candidate.status == int(Status.CONVERGED)) | (
+        candidate.status == int(Status.INFEASIBLE)
+    )
     status = first_status(
         (solved, Status.CONVERGED),
         ((end.status == int(Status.INFEASIBLE)) & ~is_feasible.any(), Status.INFEASIBLE),
         (end.status == int(Status.PLATEAU), Status.PLATEAU),
-        (has_failed, candidate.status),
+        (~is_claim, candidate.status),
         (True, Status.STALLED),
     )
     changes = {"multipliers": problem.to_multipliers(*duals), "violation": errors.feasibility}

@@ -64,6 +64,7 @@ def solve_active(
     eps, scales = float(jnp.finfo(b.dtype).eps), factor.scales
     allowed = eps**ACCEPTED_EXPONENT * norm(b * scales) + eps * norm(jnp.append(dx, dy) / scales)
     is_solved = norm(jnp.concatenate(errors) * scales) <= allowed
+    is_solved &= ~at.is_misfit
     return jnp.where(is_solved, jnp.append(dx, jnp.where(active, dy, b[len(x) :])), jnp.nan)
 
 

@@ -35,6 +35,7 @@ MAX_DENSE_ROWS = 5_000  # The side of the KKT matrix, whose eigenvalues take mos
 MAX_ENTRIES = 10**8  # Of a dense Jacobian, or of the products that give a sparse one.
 # Our own. A dense factor can pivot, so a sparse one must save this factor of the multiplications.
 MIN_SAVING = 10
+NUM_HINT_PROBES = 3  # See `Structure._probes`.
 Evaluate: TypeAlias = Callable[[Array], tuple[Array, Array]]  # f and c, of one vector.
 
 
@@ -94,6 +95,7 @@ class Structure:
     layout: saddle_point.Layout
     num_batches: int = dataclasses.field(metadata={"static": True})
     batch_size: int = dataclasses.field(metadata={"static": True})
+    is_hinted: bool = dataclasses.field(metadata={"static": True})
 
     def trace(self, evaluate: Evaluate, x: Array, y: Array) -> Function:
         """Returns `kkt_products`, for `expand` in any precision."""
@@ -102,36 +104,51 @@ class Structure:
 
     def expand(self, products: Callable[..., Any], x: Array, y: Array, free: Array) -> Expansion:
         """Parameters that are not `free` are left out, as their derivatives need not exist."""
-        sizes = jnp.abs(x) + 1
-        along = jnp.where(free, sizes * probe_vector(x), 0), probe_vector(y, 1)
-        colours = lax.broadcasted_iota(jnp.int32, (self.batch_size, 1), 0)
-        last = self.num_batches * self.batch_size - 1  # No colour is this, so it tests the pattern.
+        probes = self._probes(x, y, free)
+        num_products = self.num_batches * self.batch_size
+        # No colour has the last few products, so they test the pattern.
+        padded = jnp.pad(probes, ((1, 0), (0, 0)))
 
         def batch(number: Any) -> tuple[Array, Array]:
-            colour = colours + number * self.batch_size
-            seeds = jnp.where(colour == last, jnp.concatenate(along), colour == self.colours[None])
+            colours = lax.iota(jnp.int32, self.batch_size) + number * self.batch_size
+            rows = jnp.maximum(colours + len(padded) - num_products, 0)
+            seeds = padded[rows] + (colours[:, None] == self.colours[None])
             return products(seeds, x, y, jnp.ones((), x.dtype))
 
         if self.num_batches == 1:
             gradient, found = batch(0)
         else:
             gradients, found = lax.map(batch, jnp.arange(self.num_batches, dtype=jnp.int32))
-            gradient, found = gradients[0], found.reshape(last + 1, -1)
+            gradient, found = gradients[0], found.reshape(num_products, -1)
 
         def filled(matrix: SparseMatrix, rows: Array | None) -> SparseMatrix:
             values = matrices.mapped(lambda positions: found.ravel()[positions], matrix)
             return matrices.masked(values, rows, free)
 
         hessian, jacobian = filled(self.hessian, free), filled(self.jacobian, None)
-        error = hessian.matvec(along[0]) + jacobian.rmatvec(along[1]) - found[last, : len(x)]
-        terms = matrices.absolute(hessian).matvec(jnp.abs(along[0]))
-        terms += matrices.absolute(jacobian).rmatvec(jnp.abs(along[1]))
-        # An entry may be all rounding, from terms that cancel and that only other rows show.
-        eps = float(jnp.finfo(x.dtype).eps)
-        allowed = eps**0.25 * terms + eps**0.5 * jnp.max(terms * sizes) / sizes
-        is_misfit = jnp.any(free & (jnp.abs(error) > allowed)) & jnp.isfinite(error).all()
+
+        def is_misfit(probe: Array, product: Array) -> Array:
+            dx, dy = probe[: len(x)], probe[len(x) :]
+            error = hessian.matvec(dx) + jacobian.rmatvec(dy) - product[: len(x)]
+            terms = matrices.absolute(hessian).matvec(jnp.abs(dx))
+            terms += matrices.absolute(jacobian).rmatvec(jnp.abs(dy))
+            eps, sizes = float(jnp.finfo(x.dtype).eps), jnp.abs(x) + 1
+            # A row may be all rounding, from terms that cancel. A hint gets no such leeway.
+            floor = 0 if self.is_hinted else eps**0.5 * jnp.max(terms * sizes) / sizes
+            is_wrong = free & (jnp.abs(error) > eps**0.25 * terms + floor)
+            return is_wrong.any() & jnp.isfinite(error).all()
+
+        tests = jax.vmap(is_misfit)(probes, found[-len(probes) :])
         grad = jnp.where(free, gradient[: len(x)], 0)
-        return Expansion(grad, gradient[len(x) :], hessian, jacobian, is_misfit)
+        return Expansion(grad, gradient[len(x) :], hessian, jacobian, tests.any())
+
+    def _probes(self, x: Array, y: Array, free: Array) -> Array:
+        """A hint is tested block by block and in two units, so that no large entry hides another."""
+        dx, dy = jnp.where(free, probe_vector(x), 0), probe_vector(y, 1)
+        if not self.is_hinted:
+            return jnp.append(dx * (jnp.abs(x) + 1), dy)[None]
+        pairs = (dx * (jnp.abs(x) + 1), 0 * dy), (dx * x, 0 * dy), (0 * dx, dy)
+        return jnp.stack(list(map(jnp.concatenate, pairs)))
 
 
 def find(problem: Problem, evaluate: Evaluate) -> Structure | None:
@@ -198,7 +215,7 @@ def _prepare(
     if layout.num_multiplications > max_multiplications:
         return None
     colours = _colours(graph, size, is_dense)
-    num_products = int(colours.max()) + 2
+    num_products = int(colours.max()) + 1 + (NUM_HINT_PROBES if any(hints) else 1)
     if num_products * len(colours) > MAX_ENTRIES:
         return None
 
@@ -214,7 +231,8 @@ def _prepare(
 
     num_batches = -(-num_products // max_batch_size)
     arrays = colours.astype(np.int32), positions(hessian, 0), positions(jacobian, size), layout
-    return jax.device_put(Structure(*arrays, num_batches, -(-num_products // num_batches)))
+    batch_size = -(-num_products // num_batches)
+    return jax.device_put(Structure(*arrays, num_batches, batch_size, any(hints)))
 
 
 def _as_matrix(block: Any) -> SparseMatrix:

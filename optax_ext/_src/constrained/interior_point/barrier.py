@@ -85,9 +85,10 @@ class Barrier:
     def initial_iterate(self, x: Array, c: Array, mu: Array, push: Array | float) -> Iterate:
         """Returns `x` with slacks and multipliers.
 
-        Departure: those of equalities start at 0, not at the least-squares estimate of section 3.6.
+        Departures: those of equalities start at 0, not at the estimate of section 3.6.
+        A violated inequality gets a slack as large as its violation, or that would block each step.
         """
-        slacks = jnp.where(self.is_ineq, jnp.maximum(-c, push), 0)
+        slacks = jnp.where(self.is_ineq, jnp.maximum(jnp.abs(c), push), 0)
         duals = jnp.where(self.is_ineq, _initial_dual(mu, self._ineq_or_one(slacks)), 0)
         bound_duals = jnp.where(self.bounded, _initial_dual(mu, self.bound_slacks(x)), 0)
         return Iterate(x, slacks, duals, bound_duals)

@@ -109,8 +109,8 @@ def _find_structure(problem: Problem, evaluate: sparsity.Evaluate) -> sparsity.S
     structure, size = sparsity.find(problem, evaluate), trees.size(problem.box.lower)
     if structure is None and not sparsity.fits_dense(size, problem.is_ineq):
         raise ValueError(
-            f"interior_point found no sparse structure in {size:,} parameters and "
-            f"{len(problem.is_ineq):,} constraints. As dense matrices it takes at most "
+            f"interior_point found no sparse structure (parameters: {size:,}, constraints: "
+            f"{len(problem.is_ineq):,}). As dense matrices it takes at most "
             f"{sparsity.MAX_DENSE_ROWS:,} of both together, and {sparsity.MAX_ENTRIES:,} entries "
             "in the Jacobian. Use ox.augmented_lagrangian. Or, if the structure lies in arrays "
             "that are traced, pass jac_sparsity= and hess_sparsity=."

@@ -38,6 +38,7 @@ VALUE_ROUNDINGS = 4
 GRADIENT_ROUNDINGS = 10
 NULL_STEP_ROUNDINGS = 100
 SHORT_ALPHA = 1e-2  # A step size below this is short.
+MAX_DUAL = 1e10  # Beyond it, the multipliers and δ_w drive each other up.
 MAX_SHORT_STEPS = 8  # So many in a row start the restoration phase, if the point is infeasible.
 SHORT_STEPS_BEFORE_FAILURE = 3  # After so many in a row, a failed line search ends the run.
 FEASIBILITY_EXPONENT = 0.6  # A relative violation above eps to this power is infeasible.
@@ -181,6 +182,8 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
     )
     infeasible = jnp.any(excess > eps**FEASIBILITY_EXPONENT * constraint_scale)
     failed = (found.alpha == 0) & ~escaped
+    if barrier.structure is not None:  # A sparse factor keeps rows that are all but dependent.
+        diverged |= jnp.abs(state.duals).max() > MAX_DUAL
     needs_restoration = infeasible & (failed | diverged | (short_steps >= MAX_SHORT_STEPS))
     # Departure: a failure empties the filter, which may be all that blocks a feasible point.
     state = state._replace(filter=trees.where(failed, empty_filter, state.filter))
