@@ -289,8 +289,8 @@ class _Multipliers(NamedTuple):
         is_minimum = found.status == int(Status.CONVERGED)
         num_growths = jnp.where(is_stuck & ~is_final, now.num_growths + 1, 0)
         # Neither rounding the point nor rounding the data makes a problem infeasible.
-        data_noise = float(precision.returned.eps) ** FUNCTION_PRECISION
-        significant = jnp.maximum(allowed, data_noise * scales.constraints)
+        significant = jnp.maximum(allowed, float(precision.returned.eps) * scales.constraints / 2)
+        significant = jnp.maximum(significant, noise)
         is_infeasible = is_minimum & jnp.any(jnp.abs(problem.excess(c)) > significant)
         # A sparse subproblem that used up its steps took seconds, and the next would be harder.
         is_spent = (found.status == int(Status.MAX_STEPS)) & (objective.newton_step is not None)
@@ -298,6 +298,7 @@ class _Multipliers(NamedTuple):
             (is_settled & is_minimum & is_solved, Status.CONVERGED),
             (is_settled & (found.status == int(Status.PLATEAU)), Status.PLATEAU),
             ((num_growths >= MAX_GROWTHS) & is_infeasible & ~now.margins.any(), Status.INFEASIBLE),
+            (found.status == int(Status.UNBOUNDED), Status.UNBOUNDED),
             (is_final | (num_growths >= MAX_GROWTHS) | is_last, Status.STALLED),
             (~jnp.isfinite(found.value) | is_spent, Status.STALLED),
         )
@@ -361,13 +362,18 @@ def _verdict(
     duals = trees.where(best == 0, duals, problem.to_duals(candidate.state.multipliers))
     at = kkt_conditions.linearise(problem, params, values[best], jax.grad(fun)(params))
     errors = kkt_conditions.errors(at, duals)
-    # Like a success, infeasibility counts only if it is confirmed here.
+    # Like a success, infeasibility must be confirmed here. No penalty can do that, or refute it,
+    # where the objective falls for ever.
+    falls = end.status == int(Status.UNBOUNDED)
+    falls |= candidate.state.progress.is_diverged(candidate.state.iterate)
+    is_infeasible = end.status == int(Status.INFEASIBLE)
+    is_infeasible |= falls & (candidate.status == int(Status.INFEASIBLE))
     is_claim = (candidate.status == int(Status.CONVERGED)) | (
         candidate.status == int(Status.INFEASIBLE)
     )
     status = first_status(
         (solved, Status.CONVERGED),
-        ((end.status == int(Status.INFEASIBLE)) & ~is_feasible.any(), Status.INFEASIBLE),
+        (is_infeasible & ~is_feasible.any(), Status.INFEASIBLE),
         (end.status == int(Status.PLATEAU), Status.PLATEAU),
         (~is_claim, candidate.status),
         (True, Status.STALLED),

@@ -143,7 +143,7 @@ class Structure:
         return Expansion(grad, gradient[len(x) :], hessian, jacobian, tests.any())
 
     def _probes(self, x: Array, y: Array, free: Array) -> Array:
-        """A hint is tested block by block and in two units, so that no large entry hides another."""
+        """A hint is tested by block and in two units, so that no large entry hides another."""
         dx, dy = jnp.where(free, probe_vector(x), 0), probe_vector(y, 1)
         if not self.is_hinted:
             return jnp.append(dx * (jnp.abs(x) + 1), dy)[None]
