@@ -57,6 +57,12 @@ def flattened(problem: Problem, fun: ValueFn, like: PyTree) -> Evaluate:
     return evaluate
 
 
+def _lagrangian_grad(evaluate: Evaluate, size: int, weight: Array, point: Array) -> Array:
+    """Returns that of `weight·f + y·c` in x and y, which `point` holds in that order."""
+    (_, c), pullback = jax.vjp(evaluate, point[:size])
+    return jnp.concatenate([pullback((weight, point[size:]))[0], c])
+
+
 def kkt_products(evaluate: Evaluate) -> Callable[..., tuple[Array, Array]]:
     """Returns `products(vectors, x, y, weight)`, for the Lagrangian `weight·f + y·c`.
 
@@ -64,12 +70,10 @@ def kkt_products(evaluate: Evaluate) -> Callable[..., tuple[Array, Array]]:
     """
 
     def products(vectors: Array, x: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-        def gradient(point: Array) -> Array:
-            (_, c), pullback = jax.vjp(evaluate, point[: len(x)])
-            return jnp.concatenate([pullback((weight, point[len(x) :]))[0], c])
-
-        point = jnp.concatenate([x, y])
-        return jax.vmap(lambda v: jax.jvp(gradient, (point,), (v,)), out_axes=(None, 0))(vectors)
+        gradient = functools.partial(_lagrangian_grad, evaluate, len(x), weight)
+        grad, product = jax.linearize(gradient, jnp.concatenate([x, y]))
+        # Without the barrier, XLA computes each sine and cosine again for each vector.
+        return grad, jax.vmap(lax.optimization_barrier(product))(vectors)
 
     return products
 
@@ -161,12 +165,12 @@ def find(problem: Problem, evaluate: Evaluate) -> Structure | None:
     # The sparse factor is a loop over single entries, which does not suit an accelerator.
     if is_optional and (side <= MAX_ELIMINATED or jax.default_backend() != "cpu"):
         return None
-    products = kkt_products(evaluate)
 
     def unhinted_product(vector: Array, x: Array, y: Array, weight: Array) -> Array:
         parts = zip(lax.split(vector, (size, count)), hints, strict=True)
         seeds = jnp.concatenate([jnp.zeros_like(part) if hint else part for part, hint in parts])
-        return products(seeds[None], x, y, weight)[1][0, :size]
+        gradient = functools.partial(_lagrangian_grad, evaluate, size, weight)
+        return jax.jvp(gradient, (jnp.concatenate([x, y]),), (seeds,))[1][:size]
 
     shapes = (size + count,), (size,), (count,), ()
     product = Function.of(unhinted_product, *(jnp.zeros(shape, problem.dtype) for shape in shapes))
