@@ -40,6 +40,7 @@ PENALTY_GROWTH = 10.0
 # After so many of those in a row, each with less effect, the violation is at a local minimum.
 MAX_GROWTHS = 4
 MAX_UPDATES = 16
+SOLUTION_RTOL = 2.0**-26  # √eps of float64, at which `polish` ends.
 # Dependent constraints with float32 data may be inconsistent by this fraction of their scale. Any
 # larger violation that is left could be what makes the value low.
 MAX_IRREDUCIBLE = 2.0 ** (-23 * FUNCTION_PRECISION)
@@ -114,8 +115,12 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
         return _Linearisation(value, at.c, encode(lagrangian_grad))
 
     given_duals = jax.tree.map(jnp.nan_to_num, given_duals)
-    scales, given_duals = _estimate_scales(problem, fun, params, candidate.start, given_duals)
-    given = encode(params), encode(candidate.start), seed, given_duals.constraints
+    start = candidate.start
+    if structure is not None:  # An earlier solution has zeros but for its error, which is no size.
+        vanished = SOLUTION_RTOL * trees.max_norm(start)
+        start = jax.tree.map(lambda x: jnp.where(jnp.abs(x) <= vanished, 0, x), start)
+    scales, given_duals = _estimate_scales(problem, fun, params, start, given_duals)
+    given = encode(params), encode(start), seed, given_duals.constraints
     linearisation = widening.Function.of(linearise, given[0], seed, Penalty(zeros, zeros), zeros)
     is_due, is_claimed = candidate.is_due, candidate.status == int(Status.CONVERGED)
 
