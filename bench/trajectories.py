@@ -1,10 +1,11 @@
 """`interior_point` beside IPOPT on three trajectories, at two horizons, and from a warm start.
 
-python bench/trajectories.py
+python bench/trajectories.py [PROBLEM ...]
 
 IPOPT has its default settings, MUMPS, and CasADi's expression graphs for its sparse derivatives.
 """
 
+import sys
 import time
 
 import casadi
@@ -72,7 +73,9 @@ def warm_starts(problem, intervals=200):
     first, cells = solve(0.0), []
     for by in (0.01, 0.1):
         cold, warm = solve(by), solve(by, first.params, first.state)
-        assert abs(warm.value - cold.value) <= 1e-9 * cold.value
+        assert max(warm.residual, cold.residual) <= 1e-8
+        # The quadrotor has a local minimum for each time at which it may touch the obstacle.
+        assert abs(warm.value - cold.value) <= 1e-4 * cold.value
         cells += [int(cold.num_steps), int(warm.num_steps)]
     return cells
 
@@ -82,8 +85,8 @@ def main():
     print_setup("casadi")
     header = ["Problem", "Variables", "Steps: ours, IPOPT's", "Under `jit`, ms", "Outside it, ms"]
     header += ["IPOPT, ms", "Speed-up", "Memory, MB", "Compiling, s"]
-    for name, problem in PROBLEMS.items():
-        rows = {f"{name}, {count:,}": compare(problem, count) for count in (200, 2000)}
+    for name in sys.argv[1:] or PROBLEMS:
+        rows = {f"{name}, {count:,}": compare(PROBLEMS[name], count) for count in (200, 2000)}
         tables.show("trajectories", header, rows)
     header = ["Problem", "By 0.01, cold", "Warm", "By 0.1, cold", "Warm"]
     tables.show("warm-starts", header, {name: warm_starts(each) for name, each in PROBLEMS.items()})

@@ -39,9 +39,9 @@ def motion(z, distance):
 CONSTRAINTS = {"eq": motion, "lower": np.where(START == 1, 0.1, -np.inf)}
 
 
-def travel(distance):
+def travel(distance, start=START, state=None):
     optimizer = ox.interior_point(**CONSTRAINTS)
-    return ox.minimize(time_and_effort, START, optimizer, args=(distance,))
+    return ox.minimize(time_and_effort, start, optimizer, args=(distance,), state=state)
 
 
 def best_time(distance):
@@ -70,6 +70,16 @@ def test_kkt_finds_the_multipliers_and_rejects_a_point_nearby(solution):
     np.testing.assert_allclose(report.multipliers.eq["target"], -best_time(2) / 3, rtol=1e-4)
     moved = solution.params.at[SHUFFLE[-9]].add(0.5)
     assert not ox.kkt(time_and_effort, moved, **CONSTRAINTS, args=(2.0,)).holds.stationarity
+
+
+def test_a_start_with_zeros_but_for_rounding_gives_the_right_multipliers(solution):
+    start = np.where(np.abs(solution.params) < 1e-12, 1e-25, solution.params)
+    warm = travel(2.02, start, solution.state)
+    assert warm.success
+    assert warm.residual < 1e-5
+    np.testing.assert_allclose(
+        ox.multipliers(warm).eq["rest"][0], 2 / 3 * best_time(2.02) / 2.02, rtol=1e-5
+    )
 
 
 def test_the_gradient_of_a_large_solution():

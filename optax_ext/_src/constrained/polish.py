@@ -17,7 +17,7 @@ from optax_ext._src.constrained.sparse_newton import GROWTH, SparseNewton, restr
 from optax_ext._src.constrained.sparsity import Expansion
 from optax_ext._src.core import trees
 from optax_ext._src.core.trees import ravel, unravel
-from optax_ext._src.termination.tolerances import Precision
+from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, Precision
 from optax_ext._src.tracing import interrupts
 from optax_ext._src.types import PyTree
 
@@ -131,6 +131,7 @@ class _Path(NamedTuple):
         is_near = is_sound & (length <= self.eps**0.25)
         largest = jnp.where(is_pair, point.slacks * point.duals, 0).max()
         has_ended = (length <= self.eps**0.5) & (largest <= self.eps**LAST_MU_EXPONENT)
+        has_ended |= length <= self.eps**FUNCTION_PRECISION  # A dropped row's product stays.
         goes_on = is_sound & ~has_ended & (run.num_steps + 1 < MAX_STEPS)
         # Rounding may spoil a late step, and then the one before it is kept.
         is_kept = is_near | ~run.is_near
