@@ -16,11 +16,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_ext._src.constrained import kkt_conditions, polish, sparsity
+from optax_ext._src.constrained.certificate_scales import (
+    Scales,
+    estimate_scales,
+    max_violation,
+    total_imbalance,
+    without_vanished,
+)
 from optax_ext._src.constrained.penalty import Penalty
 from optax_ext._src.constrained.problem import Constraints, Duals, Problem, ValueFn
 from optax_ext._src.constrained.sparse_newton import SparseNewton
 from optax_ext._src.core import trees
-from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.protocol import first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.termination import derivatives, tolerances
@@ -40,24 +46,9 @@ PENALTY_GROWTH = 10.0
 # After so many of those in a row, each with less effect, the violation is at a local minimum.
 MAX_GROWTHS = 4
 MAX_UPDATES = 16
-SOLUTION_RTOL = 2.0**-26  # √eps of float64, at which `polish` ends.
 # Dependent constraints with float32 data may be inconsistent by this fraction of their scale. Any
 # larger violation that is left could be what makes the value low.
 MAX_IRREDUCIBLE = 2.0 ** (-23 * FUNCTION_PRECISION)
-# Our own. Multipliers have diverged if they leave this many times the gradient that they should
-# balance. Float32 alone leaves about a fifth of it on a chain of 3,000 links.
-MAX_IMBALANCE = 1e3
-SCALE_PROBES = 4
-
-
-class _Scales(NamedTuple):
-    """How much each changes when the parameters move by their size."""
-
-    objective: Array  # For each parameter.
-    constraints: Array
-    sizes: PyTree
-    # Of the objective's gradient alone, in all. No multipliers can inflate it. It may be 0.
-    gradient: Array
 
 
 class _Linearisation(NamedTuple):
@@ -115,11 +106,8 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
         return _Linearisation(value, at.c, encode(lagrangian_grad))
 
     given_duals = jax.tree.map(jnp.nan_to_num, given_duals)
-    start = candidate.start
-    if structure is not None:  # An earlier solution has zeros but for its error, which is no size.
-        vanished = SOLUTION_RTOL * trees.max_norm(start)
-        start = jax.tree.map(lambda x: jnp.where(jnp.abs(x) <= vanished, 0, x), start)
-    scales, given_duals = _estimate_scales(problem, fun, params, start, given_duals)
+    start = candidate.start if structure is None else without_vanished(candidate.start)
+    scales, given_duals = estimate_scales(problem, fun, params, start, given_duals)
     given = encode(params), encode(start), seed, given_duals.constraints
     linearisation = widening.Function.of(linearise, given[0], seed, Penalty(zeros, zeros), zeros)
     is_due, is_claimed = candidate.is_due, candidate.status == int(Status.CONVERGED)
@@ -153,55 +141,6 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
     return _verdict(problem, fun, candidate, end, scales, float(returned.eps))
 
 
-def _estimate_scales(
-    problem: Problem, fun: ValueFn, x: PyTree, start: PyTree, duals: Duals
-) -> tuple[_Scales, Duals]:
-    """By finite differences within the bounds. They steer the penalty, and cap the violation.
-
-    Also returns `duals`, or zeros if they have diverged: their curvature would then hide any error.
-    """
-    largest = trees.max_norm(x)
-    largest = jnp.where(largest > 0, largest, 1)
-
-    def size(x: Array, start: Array) -> Array:
-        cap = largest.astype(x.dtype)
-        return jnp.abs(x) + jnp.where(start == 0, cap, jnp.minimum(jnp.abs(start), cap))
-
-    sizes, fd_step = jax.tree.map(size, x, start), float(problem.precision().eps) ** (1 / 3)
-
-    def perturbed(number: Array) -> tuple[Array, PyTree, PyTree]:
-        length = jnp.where(number == 0, 0, jnp.asarray(fd_step, problem.dtype))
-        step = jax.tree.map(jnp.multiply, sizes, probe_vector(x, number))
-        y = problem.box.clip(trees.add_scale(x, length, step))
-        at = kkt_conditions.Linearised.of(problem, fun, y)
-        return at.c, at.grad, at.lagrangian_grad(duals.constraints)
-
-    def change(samples: Array) -> Array:
-        return jnp.nan_to_num(jnp.abs(samples[1:] - samples[:1]), posinf=0).max(axis=0) / fd_step
-
-    c, grads, lagrangian_grads = lax.map(perturbed, jnp.arange(SCALE_PROBES + 1, dtype=jnp.int32))
-
-    def terms(curved: PyTree) -> Array:
-        return trees.total(lambda s, g, r: s * (jnp.abs(g[0]) + change(r)), sizes, grads, curved)
-
-    gradient = terms(grads)
-    imbalance = _imbalance(jax.tree.map(lambda r: r[0], lagrangian_grads), duals, sizes)
-    has_diverged = imbalance > MAX_IMBALANCE * gradient
-    found = jnp.where(has_diverged, gradient, terms(lagrangian_grads)) / trees.size(x), change(c)
-    objective, constraints = (jnp.where((x > 0) & (x < jnp.inf), x, 1) for x in found)
-    duals = trees.where(has_diverged, trees.zeros_like(duals), duals)
-    return _Scales(objective, constraints, sizes, gradient), duals
-
-
-def _imbalance(lagrangian_grad: PyTree, duals: Duals, sizes: PyTree) -> Array:
-    parts = lagrangian_grad, duals.lower, duals.upper, sizes
-    return trees.total(lambda g, lower, upper, size: jnp.abs(g - lower + upper) * size, *parts)
-
-
-def _max_violation(scales: _Scales, eps: float) -> Array:
-    return jnp.minimum(eps**0.5 * scales.constraints, tolerances.MAX_VIOLATION)
-
-
 class _Multipliers(NamedTuple):
     """The method of multipliers, with `refine` for its subproblems."""
 
@@ -210,7 +149,7 @@ class _Multipliers(NamedTuple):
     linearise: Callable[..., _Linearisation]
     seed: Array
     start: PyTree
-    scales: _Scales
+    scales: Scales
     precision: Precision
     is_polished: Any  # Whether the start is the end of the central path.
 
@@ -260,7 +199,7 @@ class _Multipliers(NamedTuple):
         c = exact.constraints + now.margins
         residuals = jnp.abs(penalty.primal_residual(c, problem.is_ineq))
         violation = jnp.max(residuals / scales.constraints)
-        allowed = _max_violation(scales, float(precision.returned.eps))
+        allowed = max_violation(scales, float(precision.returned.eps))
         is_slow = ~(violation < now.violation / 2)
         decrease = jnp.where(is_slow, jnp.maximum(now.violation - violation, 0), 0)
         # Where constraints are nearly dependent, each growth of the weights has more effect.
@@ -326,7 +265,7 @@ class _Multipliers(NamedTuple):
 
 
 def _verdict(
-    problem: Problem, fun: ValueFn, candidate: Candidate, end: _Loop, scales: _Scales, eps: float
+    problem: Problem, fun: ValueFn, candidate: Candidate, end: _Loop, scales: Scales, eps: float
 ) -> Verdict:
     """Without a success, returns the best of the start, the candidate and the refined point."""
     narrow = functools.partial(jnp.asarray, dtype=problem.dtype)
@@ -347,14 +286,14 @@ def _verdict(
     values = values.at[0].set(narrow(end.rounded.value))
     excess = jnp.abs(jax.vmap(problem.excess)(c.at[0].set(narrow(end.rounded.constraints))))
     is_finite = jnp.isfinite(values) & jnp.isfinite(excess).all(axis=1)
-    is_feasible = is_finite & jnp.all(excess <= _max_violation(scales, eps)[None], axis=1)
+    is_feasible = is_finite & jnp.all(excess <= max_violation(scales, eps)[None], axis=1)
     # A start that is infeasible within the tolerance may gain this much by that.
     penalised = values + jnp.sum(excess * jnp.abs(duals.constraints)[None], axis=1)
     slack = max_gap(values[0], scales.objective) + tolerances.value_noise(scales.objective, eps)
     is_worse = is_feasible[2] & (penalised[2] < values[0] - slack)
     solved = (end.status == int(Status.CONVERGED)) & ~is_worse
     # Multipliers that do worse than none prove nothing.
-    imbalance = _imbalance(end.lagrangian_grad, duals, scales.sizes)
+    imbalance = total_imbalance(end.lagrangian_grad, duals, scales.sizes)
     solved &= ~(imbalance > scales.gradient) | (scales.gradient == 0)
 
     # Short of a success, a violation that rounding forces does not outweigh a lower value.
@@ -371,11 +310,9 @@ def _verdict(
     # where the objective falls for ever.
     falls = end.status == int(Status.UNBOUNDED)
     falls |= candidate.state.progress.is_diverged(candidate.state.iterate)
-    is_infeasible = end.status == int(Status.INFEASIBLE)
-    is_infeasible |= falls & (candidate.status == int(Status.INFEASIBLE))
-    is_claim = (candidate.status == int(Status.CONVERGED)) | (
-        candidate.status == int(Status.INFEASIBLE)
-    )
+    claims_infeasible = candidate.status == int(Status.INFEASIBLE)
+    is_infeasible = (end.status == int(Status.INFEASIBLE)) | (falls & claims_infeasible)
+    is_claim = claims_infeasible | (candidate.status == int(Status.CONVERGED))
     status = first_status(
         (solved, Status.CONVERGED),
         (is_infeasible & ~is_feasible.any(), Status.INFEASIBLE),
