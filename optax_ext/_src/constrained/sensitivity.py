@@ -85,7 +85,7 @@ def _differentiate(
     params, state = solution.params, solution.state
     problem = constraints.on(params, args)
     duals, box = problem.to_duals(state.multipliers), problem.box
-    active = ~problem.is_ineq | (duals.constraints > 0)
+    active = (duals.constraints > 0) | ~problem.is_ineq
 
     def is_at_bound(z_lower: Array, z_upper: Array, lower: Array, upper: Array) -> Array:
         return (z_lower > 0) | (z_upper > 0) | (lower == upper)

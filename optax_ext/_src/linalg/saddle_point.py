@@ -31,7 +31,7 @@ from optax_ext._src.tracing.sparsity.index_sets import MAX_UNION_ENTRIES, TooDen
 DELTA = 1.0  # δ, after equilibration.
 RUIZ_SWEEPS = 3
 MAX_REFINEMENTS = 10
-REFINED_EXPONENT = 0.75  # Refinement ends at a backward error of eps to this power.
+REFINED_ROUNDINGS = 100  # Refinement ends at a backward error of this many eps.
 
 
 class Layout(NamedTuple):
@@ -191,7 +191,7 @@ class System(NamedTuple):
         pattern, sizes = layout.pattern, jacobian.shape[::-1]
         lower, inverse_pivots, G = factor.parts
         b *= factor.scales
-        tol = float(jnp.finfo(b.dtype).eps) ** REFINED_EXPONENT
+        tol = REFINED_ROUNDINGS * float(jnp.finfo(b.dtype).eps)
 
         def refine(now: _Refinement) -> _Refinement:
             top, bottom = lax.split(now.residual, sizes)
