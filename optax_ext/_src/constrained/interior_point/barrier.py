@@ -86,9 +86,11 @@ class Barrier:
         """Returns `x` with slacks and multipliers.
 
         Departures: those of equalities start at 0, not at the estimate of section 3.6.
-        A violated inequality gets a slack as large as its violation, or that would block each step.
+        In a sparse problem a violated inequality gets a slack as large as its violation: among many
+        small slacks, one would block each step.
         """
-        slacks = jnp.where(self.is_ineq, jnp.maximum(jnp.abs(c), push), 0)
+        room = -c if self.structure is None else jnp.abs(c)
+        slacks = jnp.where(self.is_ineq, jnp.maximum(room, push), 0)
         duals = jnp.where(self.is_ineq, _initial_dual(mu, self._ineq_or_one(slacks)), 0)
         bound_duals = jnp.where(self.bounded, _initial_dual(mu, self.bound_slacks(x)), 0)
         return Iterate(x, slacks, duals, bound_duals)
