@@ -56,14 +56,12 @@ def solve_active(
     factor = system.factorize(jnp.abs(x) + 1)
     top, bottom = b[: len(x)], jnp.where(active, b[len(x) :], 0)
     dx, dy = system.solve(factor, top, bottom)
-    errors = (
-        system.hessian.matvec(dx) + system.jacobian.rmatvec(dy) - top,
-        system.jacobian.matvec(dx) - bottom,
-    )
+    solution = jnp.append(dx, dy)
+    errors = system.matvec(solution) - jnp.append(top, bottom)
     # Rounding the solution to its dtype leaves an error in proportion to that.
     eps, scales = float(jnp.finfo(b.dtype).eps), factor.scales
-    allowed = eps**ACCEPTED_EXPONENT * norm(b * scales) + eps * norm(jnp.append(dx, dy) / scales)
-    is_solved = norm(jnp.concatenate(errors) * scales) <= allowed
+    allowed = eps**ACCEPTED_EXPONENT * norm(b * scales) + eps * norm(solution / scales)
+    is_solved = norm(errors * scales) <= allowed
     is_solved &= ~at.is_misfit
     return jnp.where(is_solved, jnp.append(dx, jnp.where(active, dy, b[len(x) :])), jnp.nan)
 

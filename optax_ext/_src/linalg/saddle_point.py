@@ -150,6 +150,11 @@ class System(NamedTuple):
         )
         return solution[: len(top)], solution[len(top) :]
 
+    def matvec(self, vector: Array) -> Array:
+        x, y = lax.split(vector, self.jacobian.shape[::-1])
+        top = self.hessian.matvec(x) + self.jacobian.rmatvec(y)
+        return jnp.concatenate([top, self.jacobian.matvec(x) - self.D * y])
+
     def _scaled(self, scales: Array) -> "System":
         columns, rows = lax.split(scales, self.jacobian.shape[::-1])
         hessian = matrices.scaled(self.hessian, columns, columns)
@@ -187,8 +192,8 @@ class System(NamedTuple):
         return Factor((lower, inverse_pivots, G), scales, num_positive, num_zero)
 
     def _solve(self, factor: Factor, b: Array) -> Array:
-        layout, hessian, jacobian, D = self._scaled(factor.scales)
-        pattern, sizes = layout.pattern, jacobian.shape[::-1]
+        scaled = self._scaled(factor.scales)
+        pattern, jacobian, sizes = self.layout.pattern, scaled.jacobian, self.jacobian.shape[::-1]
         lower, inverse_pivots, G = factor.parts
         b *= factor.scales
         tol = REFINED_ROUNDINGS * float(jnp.finfo(b.dtype).eps)
@@ -198,9 +203,7 @@ class System(NamedTuple):
             rhs = jnp.concatenate([top + jacobian.rmatvec(G * bottom), bottom])
             dx, dy = lax.split(sparse_ldl.solve(pattern, lower, inverse_pivots, rhs), sizes)
             solution = now.solution + jnp.concatenate([dx, dy + G * jacobian.matvec(dx)])
-            x, y = lax.split(solution, sizes)
-            product = hessian.matvec(x) + jacobian.rmatvec(y), jacobian.matvec(x) - D * y
-            residual = b - jnp.concatenate(product)
+            residual = b - scaled.matvec(solution)
             error, last = jnp.abs(residual).max(), jnp.abs(now.residual).max()
             is_better = (now.num_steps == 0) | (error < last / 2)
             goes_on = is_better & (error > tol * jnp.abs(solution).max())
