@@ -3,6 +3,7 @@
 from . import estimators as estimators
 from . import io as io
 from . import models as models
+from . import scoring as scoring
 from ._src.api import minimize as minimize
 from ._src.constrained.augmented_lagrangian.solver import (
     augmented_lagrangian as augmented_lagrangian,

@@ -1,5 +1,6 @@
 # The one list of exports: type checkers read it, and so does `io.py`.
 
+from ._src.io.export import export as export
 from ._src.io.features.spec import Features as Features
 from ._src.io.inspect import inspect as inspect
 from ._src.io.metrics import Evaluation as Evaluation

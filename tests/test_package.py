@@ -11,7 +11,7 @@ import pytest
 
 import optax_ext as ox
 
-MODULES = [ox, ox.estimators, ox.io, ox.models]
+MODULES = [ox, ox.estimators, ox.io, ox.models, ox.scoring]
 EXPORTS = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 
 
@@ -40,7 +40,7 @@ with pytest.raises(ModuleNotFoundError, match=r"optax-ext.sklearn."):
 
 
 def test_the_submodules_and_their_exports_stay_out_of_the_top_level():
-    assert not {"estimators", "io", "models"} & set(ox.__all__)
+    assert not {"estimators", "io", "models", "scoring"} & set(ox.__all__)
     assert not [name for name in ox.io.__all__ if hasattr(ox, name)]
 
 

@@ -34,7 +34,7 @@ def test_a_flag_may_repeat_a_resumed_model_but_not_contradict_it(command):
     for flags in (FLAGS, "--label 1 --ignore ID --cross 3:site --bits 20 --l2 0"):
         assert command("train", "log.csv", "--resume", "model", *flags.split())[0] == 0
     for flags in [
-        *("--l1 0.2", "--l2 1", "--learning-rate 1", "--optimizer rda", "--bits 18"),
+        *("--optimizer rda", "--bits 18", "--positive 0", "--text site"),
         *(
             "--loss hinge",
             "--no-intercept",

@@ -82,7 +82,7 @@ def test_the_summary_is_readable(command):
         ("train log.csv --optimizer sgd --l1 1", "sgd has no --l1"),
         ("train log.csv --optimizer simple_truncation", "needs --threshold"),
         ("train log.csv --optimizer adam", "--optimizer"),
-        ("train log.csv --label site", "log.csv, line 2 has 's0' as its label"),
+        ("train log.csv --label site", "log.csv, line 2 has the label 's0', and there are more"),
         ("train log.csv --label id", "log.csv, line 4 has the label 2"),
         ("train log.csv --no-header", "Give --label"),
         ("train log.csv --format libsvm", "log.csv, line 1"),

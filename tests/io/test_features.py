@@ -7,7 +7,7 @@ import pytest
 from reading import cross, entries, index, mixed, xxh3
 
 import optax_ext as ox
-from optax_ext._src.io.formats import table_hasher
+from optax_ext._src.io.features import ragged
 
 
 def read(columns, **features):
@@ -38,7 +38,7 @@ def test_a_bucket_is_the_sign_and_the_power_of_two_below():
 
 
 def test_a_cross_has_the_product_of_its_values_and_needs_all_its_cells(monkeypatch):
-    monkeypatch.setattr(table_hasher, "_MAX_CHUNK_FEATURES", 1)
+    monkeypatch.setattr(ragged, "MAX_CHUNK_FEATURES", 1)
     columns = {"site": ["a", None], "price": [2.5, 3.0], "n": [5, 0]}
     features = {"numeric": "price", "bucket": "n", "ignore": "site"}
     site, price = xxh3("a", xxh3("site")), xxh3("", xxh3("price"))

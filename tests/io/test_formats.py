@@ -59,7 +59,7 @@ def test_every_kind_of_pandas_column_is_hashed_as_its_text():
     frame = pd.DataFrame({name: own for name, (own, _) in columns.items()}).set_axis([5, 5, 1])
     texts = pl.DataFrame({str(name): own for name, (_, own) in columns.items()})
     assert entries(ox.io.read(frame)) == entries(ox.io.read(texts))
-    frame["at"] = pd.Timestamp("2013-01-31 07:00")
+    frame["at"] = pd.Timedelta(hours=7)
     with pytest.raises(TypeError, match="'at' has dtype"):
         list(ox.io.read(frame))
     assert entries(ox.io.read(frame, ox.io.Features(ignore="at"))) == entries(ox.io.read(texts))
@@ -70,7 +70,7 @@ def test_a_bad_parquet_file_is_explained(tmp_path):
     month = pl.Series([600]).ext.to(pl.Extension("pandas.period", pl.Int64))
     for frame, message in [
         (pl.DataFrame({"label": [1, None]}), "log.parquet, row 2 has no label"),
-        (pl.DataFrame({"label": [1], "tags": [["a"]]}), "log.parquet, column 'tags' has dtype"),
+        (pl.DataFrame({"label": [1], "tags": [{"a": 1}]}), "log.parquet, column 'tags' has dtype"),
         (pl.DataFrame({"label": [1], "month": month}), "column 'month' has dtype"),
         (pl.DataFrame(schema={"label": int}), "no rows in .*log.parquet"),
     ]:

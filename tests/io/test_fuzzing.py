@@ -127,6 +127,6 @@ def test_input_past_a_limit_is_refused(name, start, unit, times, message, tmp_pa
 
 
 def test_of_two_faults_in_different_blocks_the_first_is_named(tmp_path):
-    (tmp_path / "log.csv").write_bytes(b"label,x\nyes,a\n1,\xff\n")
-    with small_blocks(1), pytest.raises(ValueError, match="line 2 has 'yes'"):
+    (tmp_path / "log.csv").write_bytes(b"label,x\nspam,a\n1,\0\n")
+    with small_blocks(1), pytest.raises(ValueError, match="line 2 has 'spam'"):
         list(ox.io.read(tmp_path / "log.csv"))

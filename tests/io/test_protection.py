@@ -10,7 +10,7 @@ import pytest
 from reading import COLUMNS, clicks
 
 import optax_ext as ox
-from optax_ext._src.io import outputs, predict
+from optax_ext._src.io import outputs, score_lines
 
 LOG, FEATURES = clicks(), ox.io.Features(**COLUMNS)
 DATA = [
@@ -61,7 +61,7 @@ def test_every_number_that_we_write_is_known_as_a_prediction(dtype, tmp_path):
     numbers = np.append(
         np.frombuffer(bits, dtype), np.array([0, -0.0, 1, 1e7, 1e16, np.inf], dtype)
     )
-    (tmp_path / "out").write_bytes(predict.format_lines(numbers[:, None]))
+    (tmp_path / "out").write_bytes(score_lines.plain(numbers[:, None]))
     assert ox.io.predict("model", LOG, output="out") is None
     assert len(np.loadtxt("out")) == len(LOG)
 

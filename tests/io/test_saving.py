@@ -68,7 +68,8 @@ def test_version_1_opens_predicts_and_resumes():
     """The fixture is never written again. It ends in the middle of a batch."""
     log, model = FIXTURES / "version_1.csv", ox.io.load(FIXTURES / "version_1.model")
     expected = json.loads((FIXTURES / "version_1.json").read_text())
-    assert model.settings == expected["settings"] | {"normalize": False, "inferred": []}
+    later = {"normalize": False, "inferred": [], "text": [], "positive": None, "negative": None}
+    assert model.settings == expected["settings"] | later
     assert_close(ox.io.predict(model, log), expected["predictions"])
     optimizer = ox.ftrl(0.5, l1=0.1, l2=0.2)
     assert_close(
@@ -91,6 +92,14 @@ def test_a_released_model_predicts_and_resumes_as_it_did(name, tmp_path):
     assert_close(ox.io.predict(model, log), expected["predictions"])
     ox.io.resume(model, log, save=tmp_path / "model")
     assert_close(ox.io.predict(tmp_path / "model", log), expected["resumed"])
+
+
+def test_version_3_predicts_and_resumes_as_it_did(tmp_path):
+    """It is never written again. It has words, dates and classes, and ends in a batch's middle."""
+    log, model = FIXTURES / "version_3.csv", FIXTURES / "version_3.model"
+    expected = json.loads((FIXTURES / "version_3.json").read_text())
+    assert_close(ox.io.predict(model, log), expected["predictions"])
+    assert_close(ox.io.predict(ox.io.resume(model, log), log), expected["resumed"])
 
 
 def test_the_size_follows_the_features_seen_and_the_bytes_repeat(path, trained, tmp_path):
@@ -124,9 +133,9 @@ def test_no_cut_or_changed_byte_passes_unseen(path, trained):
 
 
 def test_foreign_and_later_files_are_refused_by_name(path):
-    later = path.read_bytes().replace(rb"format_version\": 2", rb"format_version\": 3")
+    later = path.read_bytes().replace(rb"format_version\": 3", rb"format_version\": 4")
     for content, message in [
-        (later, "has format version 3.*upgrade"),
+        (later, "has format version 4.*upgrade"),
         (safetensors.numpy.save({"w": np.ones(2)}), "is a safetensors file, but not an optax-ext"),
         (LOG.write_csv().encode(), "is not an optax-ext model"),
     ]:

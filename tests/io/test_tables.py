@@ -248,17 +248,17 @@ START = 'label,x,n\n1,"two\nlines",1\n\n'  # What follows is on line 5.
     [
         (b"0,a", "has 2 cells, but the table starts on line 1 with 3"),
         (b"0,a,1,", "has 4 cells"),
-        (b"yes,a,1", "has 'yes' as its label"),
-        (b"label,x,n", "has 'label' as its label"),
+        (b"spam,a,1", "has 'spam' as its label.*--positive"),
+        (b"label,x,n", "repeats the header"),
         (b",a,1", "has no label"),
         (b"NaN,a,1", "has no label"),
         (b"inf,a,1", "has the label inf"),
-        (b'0,a,"1,5"', "has '1,5' as column 'n'"),
+        (b'0,a,"1,500"', "has '1,500' as column 'n', whose comma could mark decimals or thousands"),
         (b"0,a,1e999", "has the value inf"),
         (b'0,"open,1', "opens a quoted cell"),
         (b'0,"open,1\n0,"b",1', "opens a quoted cell"),
-        ("0,café,1".encode("latin-1"), "is not UTF-8"),
-        (b"0,a\0,1", "is not UTF-8"),
+        (b"0,a\x81,1", "has a byte that cannot be decoded.*--encoding"),
+        (b"0,a\0,1", "has a byte that cannot be decoded"),
     ],
 )
 def test_a_bad_line_is_named(line, message, block, read):
@@ -272,11 +272,11 @@ def test_a_bad_line_is_named(line, message, block, read):
         (CLEAN, {"numeric": "price"}, "numeric names the column 'price'.*'site', 'city'"),
         ("1,a,5\n0,b,x7\n", {"header": False, "label": 0, "numeric": 2}, "'x7' as column 2"),
         (
-            "Report\n" + CLEAN,
-            {},
-            "line 2 has 5 cells, but the table starts on line 1 with 1.*title",
+            "Report\n1,a\n0,b\n",
+            {"header": False},
+            "line 2 has 2 cells, but the table starts on line 1 with 1.*title",
         ),
-        ("Report,,,,\n" + CLEAN, {"ignore": "site"}, "a title above the header"),
+        ("Report,May,,,\n" + CLEAN, {"label": 0, "ignore": "x"}, "a title above the header"),
         ("label|x\n1|a\n", {"label": "label", "ignore": "x"}, "give --separator"),
         ("a,b\n1,2\n\ufeffa,b\n", {}, "line 3 repeats the header"),
         (CLEAN, {"separator": "ab"}, "separator must be"),
@@ -286,10 +286,10 @@ def test_a_bad_line_is_named(line, message, block, read):
         (",label\n0,1\n", {}, "column 0, which has no header"),
         ("1,a\n0,b\n", {"label": 0}, "--no-header"),
         ("0,1\n0,b\n", {"label": "0"}, "--no-header"),
-        (CLEAN.encode("utf-16"), {}, "line 1 is not UTF-8"),
-        (gzip.compress(CLEAN.encode(), mtime=0), {}, r"name it \*\.gz"),
+        ("ham,a\nspam,b\nham,c\n", {"label": 0, "positive": "spam"}, "--no-header"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], {"name": "log.csv.gz"}, "cut short"),
-        (CLEAN, {"name": "log.csv.gz"}, "not gzip"),
+        (CLEAN, {"name": "log.csv.gz"}, "not compressed as its name says"),
+        (CLEAN, {"name": "log.xlsx"}, "is a workbook: save its sheet as CSV"),
         (CLEAN, {"name": "log.txt"}, "--format"),
         (CLEAN, {"bits": 31}, "bits"),
     ],
@@ -320,8 +320,8 @@ def test_a_bad_frame_is_explained():
     with pytest.raises(ValueError, match="frame's row 1 has no label"):
         list(ox.io.read(pl.DataFrame({"label": [1, None]})))
     with pytest.raises(TypeError, match="'tags' has dtype List"):
-        list(ox.io.read(pl.DataFrame({"tags": [["a"]]})))
-    with pytest.raises(TypeError, match="'at' has dtype Datetime"):
-        list(ox.io.read(pl.DataFrame({"at": pl.Series([0], dtype=pl.Datetime)})))
+        list(ox.io.read(pl.DataFrame({"tags": [[["a"]]]})))
+    with pytest.raises(TypeError, match="'tags' has dtype List"):
+        list(ox.io.read(pl.DataFrame({"tags": [[1]]}), ox.io.Features(numeric="tags")))
     with pytest.raises(TypeError, match="Polars DataFrame"):
         ox.io.read({"label": [1]})

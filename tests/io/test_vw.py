@@ -13,7 +13,7 @@ from reading import cross, entries, small_blocks, xxh3
 
 import optax_ext as ox
 from optax_ext._src.io import limits
-from optax_ext._src.io.formats import vw
+from optax_ext._src.io.features import ragged
 
 
 def hashed(namespace, name):
@@ -120,7 +120,7 @@ LINES = st.lists(SECTIONS, min_size=1, max_size=4).map(lambda own: "1 " + "".joi
     [((), ()), (["i", ""], [("u", "i")]), ((), [("u", "u"), ("u", "", "u"), ("i", "item")])],
 )
 def test_any_lines_in_any_blocks(ignore, crosses, read, monkeypatch):
-    monkeypatch.setattr(vw, "MAX_CHUNK_FEATURES", 6)
+    monkeypatch.setattr(ragged, "MAX_CHUNK_FEATURES", 6)
 
     @given(st.lists(LINES, min_size=1, max_size=6), st.sampled_from([1, 30, 10**6]))
     def check(lines, block):
@@ -135,18 +135,17 @@ def test_any_lines_in_any_blocks(ignore, crosses, read, monkeypatch):
     ("line", "message"),
     [
         ("1 a:2", r"has no \|"),
-        ("|f a", "has no label"),
-        ("1|f a", r"has no label: a word that touches the \| is a tag"),
         ("1 name |f a", "has 'name' as its weight"),
         ("1 1 nan |f a", "has no base margin"),
         ("1 1 inf |f a", "has the base margin inf"),
         ("1 -2 |f a", "has the weight -2"),
         ("1 2 3 4 |f a", "has more than a label"),
         ("7\t1 |f a", "has a tab"),
-        ("1:0.5 2:1 |f a", "has '1:0.5' as its label"),
+        ("1:0.5 |f a", "has '1:0.5' as its label"),
+        ("1,2 |f a", "has '1,2' as its label"),
         ("1 |f a:nan", "has the value nan"),
         ("1 |f:1e300 a:1e300", "has the value inf"),
-        *((f"1 |f {word}", f"has '{word}'.*name=text") for word in ["a:", "a:b", "a:1,5", "a:1:2"]),
+        *((f"1 |f {word}", f"has '{word}'.*name=text") for word in ["a:1,5", "a:1:2", "a:-1x"]),
         ("1 |f:x a", r"has '\|f:x'"),
     ],
 )

@@ -18,7 +18,7 @@ FAULTS = [
     ("weights", np.nan, "weight nan"),
     ("y", np.nan, "label nan"),
     ("y", 2.0, "label 2"),
-    ("y", 0.5, "label 0.5"),
+    ("y", 1.5, "label 1.5"),
 ]
 
 

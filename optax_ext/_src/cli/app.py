@@ -19,8 +19,8 @@ import optax_ext as ox
 from optax_ext._src.cli import optimizers, reports
 
 # Flags that are passed on under the same names.
-_COLUMN_LISTS = ("ignore", "numeric", "bucket", "category", "cross")
-_FEATURES = ("label", "weight", *_COLUMN_LISTS, "bits")
+_COLUMN_LISTS = ("ignore", "numeric", "bucket", "text", "category", "cross")
+_FEATURES = ("label", "weight", *_COLUMN_LISTS, "bits", "positive")
 _MODEL_SETTINGS = ("optimizer", *_FEATURES, "loss", "batch_size")
 _RUN_OPTIONS = ("passes", "shuffle", "seed", "holdout", "save", "save_every", "predictions")
 
@@ -37,11 +37,14 @@ def switch(name: str, help: str) -> Any:
 
 
 # Paths stay text, as `Path` would drop the slash that makes one a folder.
-Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Plain or .gz; - is stdin.")]
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILE...", help="May be compressed; - is stdin.")
+]
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="From train --save.")]
 FormatFlag = Annotated[Format | None, option("By default, from each file's extension.")]
 Separator = Annotated[str | None, option("Between cells, such as ; or \\t.", "CHAR")]
 Quoting = Annotated[bool | None, switch("--quoting/--no-quoting", "Whether quotes enclose cells.")]
+Encoding = Annotated[str | None, option("If not UTF-8, UTF-16 or Windows-1252.", "NAME")]
 AsJson = Annotated[bool, switch("--json", "Print one JSON object.")]
 
 
@@ -75,17 +78,20 @@ def train(
     files: Files,
     format: FormatFlag = None,
     label: Annotated[str | None, option("By default, the column called label.", "COL")] = None,
+    positive: Annotated[str | None, option("The label of the positive class.", "VALUE")] = None,
     weight: Annotated[str | None, option("A column of row weights.", "COL")] = None,
     no_header: Annotated[bool, switch("--no-header", "The first line is data.")] = False,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
     ignore: Annotated[list[str] | None, option("Columns or namespaces to drop.", "COLS")] = None,
     numeric: Annotated[list[str] | None, option("Columns that are numbers.", "COLS")] = None,
     bucket: Annotated[list[str] | None, option("Counts, binned by powers of 2.", "COLS")] = None,
+    text: Annotated[list[str] | None, option("Free text, taken as its words.", "COLS")] = None,
     category: Annotated[list[str] | None, option("Fractions that are not numbers.", "COLS")] = None,
     cross: Annotated[list[str] | None, option("Columns or namespaces to cross.", "A:B")] = None,
     bits: Annotated[int | None, option("Hash into 2**N weights: 1 to 30. Default 20.", "N")] = None,
-    loss: Annotated[Loss | None, option("Default logistic, for labels 0/1 or -1/+1.")] = None,
+    loss: Annotated[Loss | None, option("Default logistic, for two classes or rates.")] = None,
     no_intercept: Annotated[bool, switch("--no-intercept", "Learn none.")] = False,
     no_normalize: Annotated[bool, switch("--no-normalize", "Learn from raw values.")] = False,
     optimizer: Annotated[optimizers.Method | None, option("Default ftrl.")] = None,
@@ -111,10 +117,10 @@ def train(
 
     A column is named by its header or by its position from 0, and COLS is a comma-separated list,
     in which 1..13 is a range of positions. A column with fractional values is a number, in any
-    units, and the others are categories. --numeric, --bucket and --category say otherwise.
+    units, and the others are categories. --numeric, --bucket, --text and --category say otherwise.
 
     A list in any flag from --learning-rate to --rho, as in --l1 0.1,1,10, trains every combination
-    in one pass.
+    in one pass. With --resume, those flags retune the model.
     """
     given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
     given |= {name: _columns(given[name]) for name in _COLUMN_LISTS if name in given}
@@ -125,7 +131,7 @@ def train(
     switches = {"header": no_header, "intercept": no_intercept, "normalize": no_normalize}
     settings |= {name: False for name, is_off in switches.items() if is_off}
     options = {name: given[name] for name in _RUN_OPTIONS if name in given}
-    options |= _reading_options(format, separator, quoting)
+    options |= _reading_options(format, separator, quoting, encoding)
     _load_library()
     if resume is None:
         method = optimizers.build(settings.pop("optimizer", "ftrl"), numbers, grid)
@@ -134,15 +140,18 @@ def train(
         trained = ox.io.train(files, method, features, num_models=num_models, **settings, **options)
     else:
         if grid:
-            raise ValueError("A resumed model keeps its settings, so --resume cannot sweep them.")
+            raise ValueError(
+                "A resumed model has one value of each setting, so --resume cannot sweep."
+            )
         options["category"] = settings.pop("category", ())
-        if settings or numbers:
-            ox.io.load(resume).check_settings(**settings, **{n: x[0] for n, x in numbers.items()})
+        if settings:
+            ox.io.load(resume).check_settings(**settings)
+        options |= {name: values[0] for name, values in numbers.items()}
         trained = ox.io.resume(resume, files, **options)
     summary = reports.summary_of(trained, passes, grid)
     size = trained.features.num_features
-    text = reports.as_json(summary) if as_json else reports.training(summary, grid, size)
-    print(text, file=sys.stderr if _is_stdout(predictions) else sys.stdout, flush=True)
+    report = reports.as_json(summary) if as_json else reports.training(summary, grid, size)
+    print(report, file=sys.stderr if _is_stdout(predictions) else sys.stdout, flush=True)
 
 
 @app.command()
@@ -152,18 +161,21 @@ def predict(
     predictions: Annotated[str, option("Where to write them; - is stdout.", "FILE")] = "-",
     margins: Annotated[bool, switch("--margins", "Print the margins themselves.")] = False,
     tags: Annotated[bool, switch("--tags", "Add each Vowpal Wabbit row's tag.")] = False,
+    id: Annotated[list[str] | None, option("Write CSV, with these columns first.", "COLS")] = None,
     format: FormatFlag = None,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
 ) -> None:
     """Print one prediction a line.
 
     That is a probability for the logistic loss, a mean count for poisson, and else the margin.
     """
     _load_library()
-    reading = _reading_options(format, separator, quoting)
+    reading = _reading_options(format, separator, quoting, encoding)
     reading["progress"] &= not _is_stdout(predictions)
-    ox.io.predict(model, files, output=predictions, margins=margins, tags=tags, **reading)
+    ids = _columns(id or [])
+    ox.io.predict(model, files, output=predictions, margins=margins, tags=tags, id=ids, **reading)
 
 
 @app.command()
@@ -173,11 +185,14 @@ def evaluate(
     format: FormatFlag = None,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Report a model's loss and AUC on labelled rows."""
     _load_library()
-    summary = ox.io.evaluate(model, files, **_reading_options(format, separator, quoting))._asdict()
+    summary = ox.io.evaluate(
+        model, files, **_reading_options(format, separator, quoting, encoding)
+    )._asdict()
     print(reports.as_json(summary) if as_json else reports.evaluation(summary), flush=True)
 
 
@@ -191,14 +206,25 @@ def inspect(
     format: FormatFlag = None,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a model's settings, sparsity and heaviest features."""
     _load_library()
-    reading = _reading_options(format, separator, quoting)
+    reading = _reading_options(format, separator, quoting, encoding)
     report = ox.io.inspect(model, files or None, top=top, **reading)
     text = reports.as_json(report) if as_json else reports.inspection(report, bool(files))
     print(text, flush=True)
+
+
+@app.command()
+def export(
+    model: ModelPath,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to write it.")],
+) -> None:
+    """Write a model's non-zero weights for optax_ext.scoring.Scorer, which needs no JAX."""
+    _load_library()
+    print(f"Exported {ox.io.export(model, file):,} non-zero weights.", flush=True)
 
 
 @app.command()
@@ -212,11 +238,12 @@ def demo(
 
 
 def _reading_options(
-    format: Format | None, separator: str | None, quoting: bool | None
+    format: Format | None, separator: str | None, quoting: bool | None, encoding: str | None
 ) -> dict[str, Any]:
     """Returns the arguments that every function of `ox.io` takes for reading files."""
     separator = {"\\t": "\t", "\\x01": "\x01"}.get(separator or "", separator)
     given = {"format": format and str(format), "separator": separator, "quoting": quoting}
+    given["encoding"] = encoding
     given["progress"] = sys.stderr is not None and sys.stderr.isatty()
     return {name: value for name, value in given.items() if value is not None}
 

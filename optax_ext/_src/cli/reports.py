@@ -2,10 +2,12 @@
 
 import json
 import math
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from optax_ext._src.cli.optimizers import flag
+from optax_ext._src.cli.terminal import printable
 
 Summary = dict[str, Any]
 _MAX_SHOWN_NAMES = 3
@@ -48,6 +50,10 @@ def summary_of(trained: Any, passes: int, grid: list[dict[str, float]]) -> Summa
         summary["holdout"]["constant_loss"] = trained.holdout_constant_loss
         summary["best_pass"] = trained.best_pass
     summary["inferred"] = trained.settings["inferred"]
+    summary |= {name: trained.settings[name] for name in ("positive", "negative")}
+    summary["unlabelled"] = trained.unlabelled
+    summary["looks_like_text"] = list(trained.looks_like_text)
+    summary["looks_like_id"] = list(trained.looks_like_id)
     summary["sorted_by_label"] = trained.sorted_by_label
     summary["warnings"] = _warnings(summary)
     summary["seconds"] = trained.seconds
@@ -82,6 +88,11 @@ def training(summary: Summary, grid: list[dict[str, float]], num_features: int) 
     passes, holdout = summary["passes"], summary.get("holdout")
     rows = f"{summary['rows']:,}" + (f" in each of {passes} passes" if passes > 1 else "")
     lines = [("rows", rows)]
+    if summary["unlabelled"]:
+        lines.append(("without a label", f"{summary['unlabelled']:,}, which were only predicted"))
+    if summary["positive"] is not None:
+        other = "" if summary["negative"] is None else f", against {_setting(summary['negative'])}"
+        lines.append(("positive class", _setting(summary["positive"]) + other))
     if summary["inferred"]:
         lines.append(("taken as numeric", _setting(summary["inferred"])))
     if grid:
@@ -103,7 +114,26 @@ def training(summary: Summary, grid: list[dict[str, float]], num_features: int) 
     lines.append(("non-zero weights", f"{summary['nonzero']:,} of {num_features:,}"))
     lines.append(("rows a second", speed))
     sweep = [_sweep(summary, list(grid[0]))] if grid else []
-    return "\n\n".join([*sweep, _format_pairs(lines), *summary["warnings"]])
+    return "\n\n".join([*sweep, _format_pairs(lines), *_hints(summary), *summary["warnings"]])
+
+
+def _hints(summary: Summary) -> list[str]:
+    hints = []
+    if columns := summary["looks_like_text"]:
+        hints.append(
+            f"Looks like free text: {_setting(columns)}. Each whole cell was one category. To "
+            f"learn from the words, train with --text {_argument(columns)}."
+        )
+    if columns := summary["looks_like_id"]:
+        hints.append(
+            f"Looks like an id: {_setting(columns)}. Nearly every row was a category of its own. "
+            f"Train with --ignore {_argument(columns)}, or with --numeric for a measurement."
+        )
+    return hints
+
+
+def _argument(columns: list[Any]) -> str:
+    return printable(shlex.quote(",".join(map(str, columns))))
 
 
 def _sweep(summary: Summary, names: list[str]) -> str:
@@ -157,19 +187,14 @@ def inspection(report: Summary, has_names: bool) -> str:
 
 def _setting(value: Any) -> str:
     if not isinstance(value, list):
-        return "" if value is None else _printable(str(value))
+        return "" if value is None else printable(str(value))
     items = (":".join(map(str, part)) if isinstance(part, list) else str(part) for part in value)
-    return ", ".join(_printable(item) or '""' for item in items)
+    return ", ".join(printable(item) or '""' for item in items)
 
 
 def _names(names: list[str]) -> str:
-    shown = " or ".join(map(_printable, names[:_MAX_SHOWN_NAMES]))
+    shown = " or ".join(map(printable, names[:_MAX_SHOWN_NAMES]))
     return f"{shown} or others" if len(names) > _MAX_SHOWN_NAMES else shown or "(not in this data)"
-
-
-def _printable(text: str) -> str:
-    """Escapes the line breaks and terminal control codes that a cell may hold."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _format_number(value: float | None, style: str) -> str:

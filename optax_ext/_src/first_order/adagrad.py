@@ -1,6 +1,6 @@
 """AdaGrad."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -58,6 +58,9 @@ class Adagrad(Rule):
     eps: Scalar
 
     _is_adaptive = True
+    _fixed_settings: ClassVar[dict[str, str]] = {
+        "initial_accumulator_value": "it is already part of every sum of squared gradients"
+    }
 
     def init(self, weight: Array) -> AdagradSlots:
         initial = jnp.zeros_like(weight) + self.initial_accumulator_value

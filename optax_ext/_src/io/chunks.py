@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from optax_ext._src.io.features.hashing import HashedFeatures
+from optax_ext._src.io.features.labels import LabelCells
 from optax_ext._src.sparse import internal
 from optax_ext._src.sparse.learner import LinearLearner
 from optax_ext._src.sparse.rows import RowError, SparseRows, concatenate
@@ -43,14 +44,16 @@ class Chunk(NamedTuple):
     rows: SparseRows
     locations: SourceLocations
     terms: Sequence[HashedFeatures] = ()  # Only while the chunk is as it was read.
-    tags: pl.Series | None = None
+    ids: pl.DataFrame | None = None  # Or Vowpal Wabbit's tags.
     positions: np.ndarray | None = None  # Of shuffled rows, in the stream as it was read.
+    labels: LabelCells | None = None  # From a parser, until the reader has put them into `rows`.
 
     def cut(self, part: slice | np.ndarray) -> "Chunk":
         rows = self.rows[part] if isinstance(part, slice) else internal.take(self.rows, part)
-        tags = None if self.tags is None else self.tags[part]
+        ids = None if self.ids is None else self.ids[part]
         positions = None if self.positions is None else self.positions[part]
-        return Chunk(rows, self.locations.cut(part), (), tags, positions)
+        labels = self.labels and self.labels.take(part)
+        return Chunk(rows, self.locations.cut(part), (), ids, positions, labels)
 
 
 # A block's chunks, which are parsed only when they are asked for, on any thread.

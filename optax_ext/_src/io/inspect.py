@@ -30,6 +30,7 @@ def inspect(
     format: str | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
+    encoding: str | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Returns a model's settings, sparsity and largest weights, as `optax-ext inspect` does.
@@ -65,7 +66,7 @@ def inspect(
         for rank, index in enumerate(indices.tolist())
     ]
     if source is not None:
-        reader = loaded._reader(source, ReadMode.PREDICT, format, separator, quoting)
+        reader = loaded._reader(source, ReadMode.PREDICT, format, separator, quoting, encoding)
         counts, names = _look_up(indices, reader, progress)
         for entry in heaviest:
             entry["count"] = counts[entry["index"]]

@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from optax_ext._src.scoring.hashes import MAX_ROW_FEATURES
 from optax_ext._src.sparse.rows import reject_rows
 
 MAX_LINE_CHARACTERS = 2**24
-MAX_ROW_FEATURES = 2**21
 MAX_COLUMNS = 2**17
-MAX_QUOTED_CHARACTERS = 60  # Of a cell, in an error message.
 
 
 def check_row_features(counts: np.ndarray) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from optax_ext._src.sparse import internal
 from optax_ext._src.sparse.learner import LinearLearner
-from optax_ext._src.sparse.losses import Loss
+from optax_ext._src.sparse.losses import Loss, positive_rate
 from optax_ext._src.sparse.moments import Moments
 
 # Margins that share a sign, an exponent and 11 bits count as tied. They differ by under 0.05%.
@@ -66,9 +66,11 @@ class StreamingMetrics:
         if len(self._histograms):
             bins = _bin_indices(np.ascontiguousarray(margins.T))
             pages = bins >> _PAGE_BITS
-            cells = self._starts(pages)[pages] + 2 * (bins & 2**_PAGE_BITS - 1) + (y > 0)
+            cells = self._starts(pages)[pages] + 2 * (bins & 2**_PAGE_BITS - 1)
+            positive = weights * positive_rate(y)  # A rate is that share of a positive row.
             for histogram, model_cells in zip(self._histograms, cells, strict=True):
-                np.add.at(histogram.reshape(-1), model_cells, weights)
+                np.add.at(histogram.reshape(-1), model_cells, weights - positive)
+                np.add.at(histogram.reshape(-1), model_cells + 1, positive)
 
     def _starts(self, needed: np.ndarray) -> np.ndarray:
         """Adds the needed pages, and returns where each page starts in a model's histogram."""
@@ -112,7 +114,7 @@ class LabelSummary:
         self._moments = Moments.zeros(1)
 
     def add(self, y: np.ndarray, weights: np.ndarray) -> None:
-        y = (y > 0 if self._loss.binary else y).astype(float)
+        y = (positive_rate(y) if self._loss.binary else y).astype(float)
         self._moments = self._moments.add(y[:, None], weights, centred=True)
 
     def mean_and_deviation(self) -> tuple[float, float]:
@@ -154,7 +156,7 @@ class LabelOrder:
 
     def add(self, y: np.ndarray) -> None:
         self._summary.add(y, np.ones(len(y)))
-        labels = np.concatenate([self._last, y > 0 if self._is_binary else y])
+        labels = np.concatenate([self._last, positive_rate(y) if self._is_binary else y])
         steps = np.diff(labels)
         self._last = labels[-1:]
         self._num_rows += len(y)

@@ -1,10 +1,11 @@
 """Outputs that destroy nothing.
 
-A file is written whole or not at all. A model replaces only a model, and predictions only
-predictions.
+A file is written whole or not at all. A model replaces only a model, an export only an export, and
+predictions only predictions.
 """
 
 import contextlib
+import csv
 import errno
 import os
 import re
@@ -17,16 +18,18 @@ from pathlib import Path
 from typing import Any
 
 from optax_ext._src.io.text import STANDARD_INPUT
+from optax_ext._src.scoring.export_format import KEY as EXPORT_KEY
 
 Target = str | os.PathLike[str]
 _MAX_STEM_CHARACTERS = 50  # So that a temporary name fits in 255 bytes of UTF-8.
 _CHECKED_BYTES = 2**20
 _FULL_DIGITS = 7  # Most float32s take at least so many digits to write.
 _FLOAT32_DIGITS = 9  # None takes more.
-_MODEL_START = b'{"__metadata__":{"optax-ext":'
+# The only key of the metadata, since safetensors writes several in a random order.
+MODEL_KEY = "optax-ext"
 _HEADER_LENGTH_BYTES = 8  # In safetensors, they come first.
 _MAX_LOCK_STEM_CHARACTERS = 200
-# A number as `predict.format_lines` writes it. It never writes a bare integer, as most labels are.
+# A number as `score_lines.plain` writes it. It never writes a bare integer, as most labels are.
 _PREDICTION = re.compile(
     rb"-?(?:[0-9]+\.(?:0|[0-9]*[1-9])|[1-9](?:\.[0-9]*[1-9])?e[+-][1-9][0-9]*|inf)|NaN"
 )
@@ -54,10 +57,19 @@ def check_not_in_use(
         raise ValueError(f"Writing {what} to {name} would destroy a file that this run uses.")
 
 
-def is_model(path: Path) -> bool:
+def _has_metadata(path: Path, key: str) -> bool:
+    start = b'{"__metadata__":{"%b":' % key.encode()
     with path.open("rb") as file:
         file.read(_HEADER_LENGTH_BYTES)
-        return file.read(len(_MODEL_START)) == _MODEL_START
+        return file.read(len(start)) == start
+
+
+def is_model(path: Path) -> bool:
+    return _has_metadata(path, MODEL_KEY)
+
+
+def is_export(path: Path) -> bool:
+    return _has_metadata(path, EXPORT_KEY)
 
 
 def _would_replace(path: Path) -> bool:
@@ -80,7 +92,22 @@ def check_model_target(target: Target) -> None:
         temporary.unlink()
 
 
-def check_predictions_target(target: Target, num_models: int, may_have_tags: bool) -> None:
+def check_export_target(target: Target) -> None:
+    path = Path(target)
+    if _is_stream(path):
+        raise ValueError(f"An export is written to a regular file, which {target} is not.")
+    if _would_replace(path) and not is_export(path):
+        held = "is a saved model" if is_model(path) else "looks like data"
+        raise ValueError(
+            f"{target} {held}, and an export replaces only an export. Name another file to write "
+            "to, or remove that one."
+        )
+
+
+def check_predictions_target(
+    target: Target, num_models: int, may_have_tags: bool, header: bytes = b""
+) -> None:
+    """Raises if it holds data. Predictions beside ids are known by the `header` to be written."""
     path = Path(target)
     if not _would_replace(path):
         return
@@ -89,7 +116,13 @@ def check_predictions_target(target: Target, num_models: int, may_have_tags: boo
     with path.open("rb") as file:
         lines = file.read(_CHECKED_BYTES).splitlines()
         lines = lines[:-1] if file.read(1) else lines
-    if not _are_predictions([line.split(b"\t") for line in lines], num_models, may_have_tags):
+    rows = [line.split(b"\t") for line in lines]
+    if header and lines[:1] == header.splitlines():
+        text = (line.decode(errors="replace") + "\n" for line in lines[1:])
+        rows = [[cell.encode() for cell in row[-num_models:]] for row in csv.reader(text)]
+        if not rows:
+            return
+    if not _are_predictions(rows, num_models, may_have_tags):
         raise ValueError(
             f"{target} looks like data, and predictions replace only predictions. Name another "
             "file to write them to, or remove that one."
@@ -175,6 +208,16 @@ def _annotate_errors(target: Target) -> Iterator[None]:
         raise OSError(error.errno, f"cannot write: {error.strerror}", os.fspath(target)) from None
 
 
+def _print(data: bytes) -> None:
+    """Writes UTF-8 to a pipe or file, so that no id changes. A console gets its own encoding."""
+    if hasattr(sys.stdout, "buffer") and not sys.stdout.isatty():
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    else:
+        print(data.decode(), end="", flush=True)
+
+
 @contextlib.contextmanager
 def atomic_write(target: Target) -> Iterator[Callable[[bytes], None]]:
     """Yields a function that writes. The file replaces `target` once it is whole and synced."""
@@ -198,7 +241,7 @@ def atomic_write(target: Target) -> Iterator[Callable[[bytes], None]]:
         def write(data: bytes) -> None:
             with _annotate_errors(target):
                 if file is sys.stdout:
-                    print(data.decode(), end="", flush=True)
+                    _print(data)
                     return
                 remaining = memoryview(data)
                 while remaining:

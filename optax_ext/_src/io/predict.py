@@ -2,14 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import outputs, shuffling
+from optax_ext._src.io import outputs, score_lines, shuffling
 from optax_ext._src.io.chunks import Chunk, split_for_sweep
 from optax_ext._src.io.features.schema import ReadMode
+from optax_ext._src.io.features.spec import Column, Features
 from optax_ext._src.io.metrics import Evaluation, StreamingMetrics
 from optax_ext._src.io.model import format_v1, serialization
 from optax_ext._src.io.model.model import Model
@@ -38,44 +40,45 @@ def predictions(learner: LinearLearner, margins: np.ndarray) -> np.ndarray:
         return values.astype(margins.dtype)
 
 
-def format_lines(numbers: np.ndarray, tags: pl.Series | None = None) -> bytes:
-    """Returns a line for each row of `(rows, models)`, with enough digits to round-trip."""
-    frame = pl.DataFrame(numbers, orient="row")
-    frame = frame if tags is None else frame.with_columns(tag=tags)
-    return frame.write_csv(include_header=False, separator="\t", quote_style="never").encode()
-
-
 @contextlib.contextmanager
 def writing(
-    target: Target | None, learner: LinearLearner, reader: Reader
+    target: Target | None, learner: LinearLearner, reader: Reader, header: bytes = b""
 ) -> Iterator[Callable[..., None] | None]:
     """Yields a function that writes predictions in the order of the source, if there is a target.
 
-    A target that holds anything but predictions is refused, at the start and at the end.
+    With a `header` they are CSV, beside their ids. A target that holds anything but predictions is
+    refused, at the start and at the end.
     """
     if target is None:
         yield None
         return
-    checked = target, learner.num_models or 1, reader.kinds == {"vw"}
+    checked = target, learner.num_models or 1, reader.kinds == {"vw"}, header
     outputs.check_predictions_target(*checked)
     with outputs.atomic_write(target) as write, contextlib.ExitStack() as stack:
         file, ordered = None, np.zeros((0, 0))
+        unwritten = [header]  # Until the first rows have been read, so that an error comes alone.
 
         def add(
-            numbers: np.ndarray, tags: pl.Series | None = None, positions: np.ndarray | None = None
+            numbers: np.ndarray,
+            ids: pl.DataFrame | None = None,
+            positions: np.ndarray | None = None,
         ) -> None:
             nonlocal file, ordered
-            if positions is None:
-                write(format_lines(numbers, tags))
-                return
-            file = file or stack.enter_context(shuffling.scratch_file())
-            if (size := int(positions.max()) + 1) > len(ordered):
-                ordered = np.memmap(file, numbers.dtype, "r+", shape=(size, numbers.shape[1]))
-            ordered[positions] = numbers
+            if header and ids is not None:
+                write(b"".join([*unwritten, score_lines.with_ids(numbers, ids)]))
+                unwritten.clear()
+            elif positions is None:
+                write(score_lines.plain(numbers, None if ids is None else ids.to_series()))
+            else:
+                file = file or stack.enter_context(shuffling.scratch_file())
+                if (size := int(positions.max()) + 1) > len(ordered):
+                    ordered = np.memmap(file, numbers.dtype, "r+", shape=(size, numbers.shape[1]))
+                ordered[positions] = numbers
 
         yield add
+        write(b"".join(unwritten))
         for start in range(0, len(ordered), _LINES_PER_WRITE):
-            write(format_lines(np.array(ordered[start : start + _LINES_PER_WRITE])))
+            write(score_lines.plain(np.array(ordered[start : start + _LINES_PER_WRITE])))
         outputs.check_predictions_target(*checked)
 
 
@@ -96,11 +99,13 @@ def predict(
     output: Target | None = None,
     margins: bool = False,
     tags: bool = False,
+    id: Sequence[Column] = (),
     format: str | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
+    encoding: str | None = None,
     progress: bool = False,
-) -> np.ndarray | None:
+) -> Any:
     """Returns one prediction for each row. It is what `optax-ext predict` calls.
 
     That is a probability for the logistic loss, a mean count for Poisson's, and else the margin.
@@ -114,9 +119,12 @@ def predict(
             bounded memory. Without it they are returned as an array.
         margins: Gives the margins themselves.
         tags: Adds a tab and the row's tag to each line of `output`, for Vowpal Wabbit's format.
+        id: Columns of a table to copy beside each prediction. `output` is then CSV with a header,
+            and without it a Polars frame is returned. Its last column is `prediction` or `margin`.
         format: As in `read`. Where neither it nor an extension tells, it is the model's.
         separator: As in `read`. For a file in the model's format, the default is the model's.
         quoting: Likewise.
+        encoding: As in `read`. For text that is not Unicode, the default is the model's.
         progress: Shows a bar on standard error.
 
     Example:
@@ -127,21 +135,40 @@ def predict(
         [1.0, 0.0]
     """
     loaded = serialization.as_model(model)
-    reader = loaded._reader(source, ReadMode.PREDICT, format, separator, quoting)
+    ids = Features(ignore=id).ignore
+    reader = loaded._reader(source, ReadMode.PREDICT, format, separator, quoting, encoding, ids)
     if tags and (output is None or reader.kinds != {"vw"}):
         raise ValueError("Tags come from Vowpal Wabbit's format only, and are written to output.")
+    if ids and reader.kinds != {"table"}:
+        raise ValueError("--id (id=) names a table's columns. Vowpal Wabbit's rows have --tags.")
     model_files = [loaded._origin.path] if loaded._origin else []
     outputs.check_not_in_use(output, "predictions", [*model_files, *reader.paths])
     learner = loaded.learner
+    names = _column_names(ids, "margin" if margins else "prediction", learner) if ids else []
     found = [np.zeros((0, learner.num_models or 1), internal.margin_dtype(learner))]
-    with writing(output, learner, reader) as write:
+    found_ids: list[Any] = []
+    with writing(output, learner, reader, score_lines.header(names) if ids else b"") as write:
         for chunk, numbers in _margins(loaded, reader, progress):
             numbers = numbers if margins else predictions(learner, numbers)
             if write:
-                write(numbers, chunk.tags if tags else None)
+                write(numbers, chunk.ids if tags or ids else None)
             else:
                 found.append(numbers)
-    return None if write else np.concatenate(found).reshape(-1, *internal.model_shape(learner))
+                found_ids += [chunk.ids] if ids else []
+    if write:
+        return None
+    if not ids:
+        return np.concatenate(found).reshape(-1, *internal.model_shape(learner))
+    id_columns: Any = pl.concat(found_ids, how="vertical_relaxed") if found_ids else [[]] * len(ids)
+    return pl.DataFrame(dict(zip(names, [*id_columns, *np.concatenate(found).T], strict=True)))
+
+
+def _column_names(ids: Sequence[Column], score: str, learner: LinearLearner) -> list[str]:
+    scores = [f"{score}_{model}" for model in range(learner.num_models or 0)] or [score]
+    names = [*map(str, ids), *scores]
+    if len(set(names)) < len(names):
+        raise ValueError(f"The output would have two columns of one name, among {names}.")
+    return names
 
 
 def evaluate(
@@ -151,11 +178,12 @@ def evaluate(
     format: str | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
+    encoding: str | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """Returns the loss and AUC on labelled rows. The arguments are as in `predict`."""
     loaded = serialization.as_model(model)
-    reader = loaded._reader(source, ReadMode.EVALUATE, format, separator, quoting)
+    reader = loaded._reader(source, ReadMode.EVALUATE, format, separator, quoting, encoding)
     return score(loaded, reader, progress).evaluation()
 
 

@@ -1,9 +1,10 @@
 """Reads files and frames in bounded blocks."""
 
 import collections
+import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,11 +13,13 @@ from tqdm import tqdm
 
 from optax_ext._src.io import sources, text
 from optax_ext._src.io.chunks import Chunk, LazyChunks
+from optax_ext._src.io.features.labels import LabelCoder
 from optax_ext._src.io.features.schema import ColumnFinder, ReadMode, Schema
-from optax_ext._src.io.features.spec import Features
+from optax_ext._src.io.features.spec import Column, Features
 from optax_ext._src.io.formats import csv, csv_records, dataframe, libsvm, tokens, vw
 from optax_ext._src.io.sources import Dialect, File, Source
-from optax_ext._src.sparse.rows import SparseRows
+from optax_ext._src.sparse import internal
+from optax_ext._src.sparse.rows import RowError, SparseRows
 
 _MAX_THREADS = 4  # More would wait for the learner, and hold memory meanwhile.
 _LARGE_BUFFER_BYTES = 2**25 - 2**13  # Just under the 32 MiB to which glibc's mmap threshold grows.
@@ -28,6 +31,7 @@ class Reader:
 
     `known` and `defaults` are a model's: what its files held, and how they were written. With
     `infers`, the first table's values settle the roles that `features` leaves open.
+    `is_binary` describes the loss that the labels are for, and `ids` are columns to pass on.
     """
 
     def __init__(
@@ -39,6 +43,8 @@ class Reader:
         known: Schema | None = None,
         defaults: Dialect | None = None,
         infers: bool = False,
+        is_binary: bool | None = None,
+        ids: Sequence[Column] = (),
     ) -> None:
         if not isinstance(features, Features | None):
             raise TypeError(f"features must be ox.io.Features, got {type(features).__name__}.")
@@ -48,7 +54,7 @@ class Reader:
         if self._frame is not None:
             if dialect not in (Dialect(header=defaults.header, quoting=on) for on in (True, None)):
                 raise ValueError(
-                    "format, header, separator and quoting are for files, not a frame."
+                    "format, header, separator, quoting and encoding are for files, not a frame."
                 )
             known.check_kind("table", "The frame")
         self._files = [] if self._frame is not None else sources.files(source, dialect, defaults)
@@ -58,9 +64,17 @@ class Reader:
         self.paths = [file.path for file in self._files]
         self.kinds = {file.dialect.kind for file in self._files} or {"table"}
         schema = known._replace(kinds=tuple(sorted({*known.kinds, *self.kinds})))
-        self.finder = ColumnFinder(features, schema, mode, infers and self.kinds == {"table"})
+        self.finder = ColumnFinder(features, schema, mode, infers and self.kinds == {"table"}, ids)
+        self._coder = LabelCoder(features, is_binary, infers or mode is ReadMode.READ)
+        self.num_unlabelled = 0  # In the latest reading.
         # How the latest file was written, for the model to remember.
         self.dialect = self._files[-1].dialect if self._files else defaults
+
+    @property
+    def features(self) -> Features:
+        """The features as they were given, with what the rows so far have shown."""
+        classes = {"positive": self._coder.positive, "negative": self._coder.negative}
+        return dataclasses.replace(self.finder.features, **classes)  # type: ignore[arg-type]
 
     def check_rereadable(self, reason: str) -> None:
         for file in self._files:
@@ -76,13 +90,33 @@ class Reader:
 
     def chunks(self, on_progress: _OnProgress = lambda amount: None) -> Iterator[Chunk]:
         """Yields the rows. Where they are to be learnt from or scored, there must be some."""
-        num_rows = 0
+        num_rows = self.num_unlabelled = 0
         for chunk in _prefetch(self._blocks(on_progress)):
             num_rows += len(chunk.rows)
-            yield chunk
-        if self.finder.mode.needs_label and not num_rows:
-            names = ", ".join(file.name for file in self._files)
-            raise ValueError(f"There are no rows in {names or 'the source'}.")
+            with chunk.locations.annotate_errors():
+                try:
+                    labelled = self._with_labels(chunk)
+                except RowError as error:
+                    if error.row and self.finder.mode is ReadMode.LEARN:  # `save_every` keeps them.
+                        yield self._with_labels(chunk.cut(slice(error.row)))
+                    raise
+            yield labelled
+        if self.finder.mode.needs_label and num_rows == self.num_unlabelled:
+            names = ", ".join(file.name for file in self._files) or "the source"
+            if num_rows:
+                raise ValueError(
+                    f"No row of {names} has a label. A word that touches the | is a tag."
+                )
+            raise ValueError(f"There are no rows in {names}.")
+
+    def _with_labels(self, chunk: Chunk) -> Chunk:
+        if chunk.labels is None:
+            return chunk
+        y, weights = self._coder.encode(chunk.labels), chunk.rows.weights
+        if (is_absent := chunk.labels.is_absent) is not None:
+            self.num_unlabelled += int(is_absent.sum())
+            weights = weights * ~is_absent  # Such a row is predicted, and not learnt from.
+        return chunk._replace(rows=internal.with_labels(chunk.rows, y, weights), labels=None)
 
     def _blocks(self, on_progress: _OnProgress) -> Iterator[LazyChunks]:
         if self._frame is not None:
@@ -94,14 +128,15 @@ class Reader:
     def _blocks_of(self, file: File, on_progress: _OnProgress) -> Iterator[LazyChunks]:
         path, dialect = file.path, file.dialect
         finder, features, mode = self.finder, self.finder.features, self.finder.mode
-        size = features.num_features
         block_bytes = text.BLOCK_BYTES if dialect.kind == "table" else tokens.BLOCK_BYTES
-        texts = text.blocks(path, block_bytes, on_progress)
+        texts = file.text_blocks(block_bytes, on_progress)
         match dialect.format:
             case "parquet":
                 return dataframe.parquet_blocks(path, dialect.header, finder, on_progress)
             case "libsvm":
-                return (libsvm.chunks(block, file.name, line, mode, size) for line, block in texts)
+                return (
+                    libsvm.chunks(block, file.name, line, mode, features) for line, block in texts
+                )
             case "vw":
                 return (vw.chunks(block, file.name, line, mode, features) for line, block in texts)
         records = csv_records.split(texts, file.name, dialect.separators, bool(dialect.quoting))
@@ -156,14 +191,15 @@ def read(
     header: bool = True,
     separator: str | None = None,
     quoting: bool = True,
+    encoding: str | None = None,
 ) -> Iterator[SparseRows]:
     """Yields hashed rows in their order, a few megabytes of input at a time.
 
     A fault raises `ValueError`, which names the file and the line.
 
     Args:
-        source: A path, a list of paths, or a Polars or pandas `DataFrame`. A name ending in `.gz`
-            is gzip, and `"-"` is standard input.
+        source: A path, a list of paths, or a Polars or pandas `DataFrame`. `"-"` is standard
+            input. Text may be compressed by gzip, bzip2, xz or zstd.
         features: Which columns are what, and the size of the table. A label or weight that is
             named by a header may be absent, so `Model.features` serves rows to predict on. No
             role is inferred here, so that every file is hashed alike.
@@ -174,6 +210,7 @@ def read(
         separator: Between cells. The default is a tab in TSV, and in CSV whichever of comma,
             semicolon and tab the first lines agree on.
         quoting: False makes every quote plain text.
+        encoding: Of text that is not UTF-8, UTF-16 or Windows-1252, such as `"shift_jis"`.
 
     Example:
         >>> import polars as pl
@@ -181,5 +218,6 @@ def read(
         >>> list(ox.io.read(frame))
         [SparseRows(2 rows, 3 entries, labelled)]
     """
-    reader = Reader(source, features, ReadMode.READ, Dialect(format, header, separator, quoting))
+    dialect = Dialect(format, header, separator, quoting, encoding)
+    reader = Reader(source, features, ReadMode.READ, dialect)
     return (chunk.rows for chunk in reader.chunks())

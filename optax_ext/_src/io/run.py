@@ -117,7 +117,7 @@ class Run:
         return Model(
             self.learner,
             self._state,
-            self.reader.finder.features,
+            self.reader.features,
             _schema=self.reader.finder.schema,
             _dialect=self.reader.dialect,
             _partial_batch=self._partial_batch,
@@ -205,7 +205,8 @@ class Run:
             stream = shuffling.shuffle(stream, self.seed, epoch)
         for chunk in stream:
             if not epoch:
-                self.order.add(chunk.rows.y)
+                y, weights = chunk.rows.y, chunk.rows.weights
+                self.order.add(y if weights is None else y[weights > 0])
             yield Chunk(chunk.rows, chunk.locations, positions=chunk.positions)
 
     def _first_reading(self, bar: tqdm) -> Iterator[Chunk]:

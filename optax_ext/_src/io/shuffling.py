@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 
 from optax_ext._src.io.chunks import Chunk, concatenate_chunks
-from optax_ext._src.io.features import hashing
+from optax_ext._src.scoring.hashes import mix64
 from optax_ext._src.sparse import internal
 
 MAX_ENTRIES = 2**21  # In memory at a time, which takes some 100 MB with their copies.
@@ -31,7 +31,7 @@ def shuffle(chunks: Iterable[Chunk], seed: int, epoch: int) -> Iterator[Chunk]:
 
     def keys(chunk: Chunk) -> np.ndarray:
         assert chunk.positions is not None
-        return hashing.mix64(hashing.mix64(chunk.positions.astype(np.uint64) + salts[0]) ^ salts[1])
+        return mix64(mix64(chunk.positions.astype(np.uint64) + salts[0]) ^ salts[1])
 
     return _external_sort(_with_positions(chunks), keys, 64 - _BUCKET_BITS)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,10 @@ _FORMATS = {
     ".svmlight": "libsvm",
     ".vw": "vw",
 }
+_UNREAD_SUFFIXES = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".ods"], "a workbook: save its sheet as CSV"),
+    **dict.fromkeys([".zip", ".7z", ".tar", ".tgz"], "an archive: unpack it"),
+}
 _CHOICES = "csv, tsv, parquet, libsvm or vw"
 # Spreadsheets save "CSV" with semicolons wherever the comma is the decimal mark.
 _SEPARATORS = {"csv": ",;\t", "tsv": "\t"}
@@ -36,6 +40,7 @@ class Dialect:
     header: bool = True
     separator: str | None = None
     quoting: bool | None = True  # None leaves it to a model.
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.format not in (None, *_FORMATS.values()):
@@ -45,6 +50,13 @@ class Dialect:
                 "separator must be one of , ; | : or a tab, space or \\x01, "
                 f"got {self.separator!r}."
             )
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError(
+                "--encoding (encoding=) takes the name of a text encoding, such as cp1251 or "
+                f"shift_jis, got {self.encoding!r}."
+            ) from None
 
     @property
     def separators(self) -> bytes:
@@ -59,15 +71,25 @@ class File(NamedTuple):
     path: Path
     dialect: Dialect  # With its format.
     size: int | None  # None for a pipe, which can be read only once.
+    # Whether the dialect's encoding is a model's, and so is only for text that is not Unicode.
+    inherits_encoding: bool
+
+    def text_blocks(self, size: int, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, bytes]]:
+        given = None if self.inherits_encoding else self.dialect.encoding
+        return text.blocks(self.path, size, on_bytes, given, code_page=self.dialect.encoding)
 
     @property
     def name(self) -> str:
         return text.name_of(self.path)
 
 
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in text.COMPRESSED_SUFFIXES
+
+
 def format_of(path: Path) -> str | None:
-    unzipped = path.with_suffix("") if text.is_gzipped(path) else path
-    return _FORMATS.get(unzipped.suffix.lower())
+    unpacked = path.with_suffix("") if _is_compressed(path) else path
+    return _FORMATS.get(unpacked.suffix.lower())
 
 
 def files(source: Source, given: Dialect, defaults: Dialect) -> list[File]:
@@ -95,19 +117,25 @@ def _file(path: Path, given: Dialect, defaults: Dialect) -> File:
         if path.is_file():  # Opening a named pipe would wait for its writer.
             path.open("rb").close()
             size = status.st_size
+    if remedy := _UNREAD_SUFFIXES.get(path.suffix.lower()):
+        raise ValueError(f"{path} is {remedy}.")
     format = given.format or format_of(path) or defaults.format
     if format is None:
         cause = f"The extension of {path} does not tell its format"
         cause = "Standard input has no extension" if path == text.STANDARD_INPUT else cause
         raise ValueError(f"{cause}: pass --format (format=) {_CHOICES}.")
-    if format == "parquet" and (size is None or text.is_gzipped(path)):
+    if format == "parquet" and (size is None or _is_compressed(path)):
         raise ValueError(f"Parquet is read from its end, so {name} must be a plain file.")
     if given.separator and format not in _SEPARATORS:
         raise ValueError(f"{name} is in the format {format}: leave out separator.")
+    if given.encoding and format == "parquet":
+        raise ValueError(f"{name} is Parquet, whose text is always UTF-8: leave out encoding.")
     defaults = defaults if format == defaults.format else Dialect()
     quoting = defaults.quoting if given.quoting is None else given.quoting
     separator = given.separator or defaults.separator
-    return File(path, Dialect(str(format), bool(given.header), separator, bool(quoting)), size)
+    encoding = given.encoding or defaults.encoding
+    dialect = Dialect(str(format), bool(given.header), separator, bool(quoting), encoding)
+    return File(path, dialect, size, inherits_encoding=given.encoding is None)
 
 
 def check_features(file: File, features: Features) -> None:

@@ -2,12 +2,14 @@
 
 import codecs
 import contextlib
-import gzip
+import itertools
+import re
 import sys
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
+
+from xopen import xopen
 
 from optax_ext._src.io import limits
 from optax_ext._src.io.byte_scan import BytePositions, is_ascii
@@ -16,55 +18,99 @@ from optax_ext._src.io.byte_scan import BytePositions, is_ascii
 BLOCK_BYTES = 5 * 2**20
 _LOOK_AHEAD_BYTES = 2**16
 STANDARD_INPUT = Path("-")
-_NOT_TEXT = "is not UTF-8 text: save it as UTF-8 or, if it is gzip, unpack it or name it *.gz"
-
-
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+_DETECTED_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+# What cannot be decoded becomes a zero byte, which no text holds, so that its line can be named.
+_AS_ZERO_BYTE = "optax-ext.zero"
+codecs.register_error(_AS_ZERO_BYTE, lambda error: ("\0", error.end))
 
 
 def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def blocks(path: Path, size: int, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, bytes]]:
+def blocks(
+    path: Path,
+    size: int,
+    on_bytes: Callable[[int], Any],
+    encoding: str | None = None,
+    code_page: str | None = None,
+) -> Iterator[tuple[int, bytes]]:
     """Yields each block's first line number and its UTF-8, in which every line ends in `\\n`.
 
-    `on_bytes` is called with the number of bytes newly read.
+    `on_bytes` is called with the number of bytes newly read. Without `encoding`, text that is not
+    Unicode is read in `code_page`, by default Windows-1252.
     """
     name, line, rest = name_of(path), 1, b""
-    for piece in _pieces(path, min(size, BLOCK_BYTES), on_bytes):
+    pieces = _as_utf8(_pieces(path, min(size, BLOCK_BYTES), on_bytes), encoding, code_page)
+    for piece in _with_last_newline(pieces):
         block, rest = _whole_lines(rest + piece)
         block = block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
         _check_length(block, name, line)
         if block:
-            _check_text(block, name, line)
+            _check_decoded(block, name, line)
             yield line, block
             line += BytePositions(block, ord("\n")).count()
         _check_length(rest, name, line)
 
 
 def _pieces(path: Path, size: int, on_bytes: Callable[[int], Any]) -> Iterator[bytes]:
-    """Yields the bytes, mostly cut at a line's end to spare a copy. The last is a newline."""
+    """Yields the unpacked bytes, mostly cut at a line's end to spare a copy."""
     opened: Any = (
         contextlib.nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb")
     )
     with opened as raw:
-        file: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if is_gzipped(path) else raw
-        position, last = 0, b"\n"
-        try:
-            while piece := _piece(file, size, file is raw and raw.seekable()):
-                last, end = piece[-1:], raw.tell() if raw.seekable() else position + len(piece)
-                on_bytes(end - position)
-                position = end
-                yield piece
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is cut short, damaged or not gzip: {error}.") from None
-    if last != b"\n":
+        file = xopen(raw, "rb", threads=0)  # With threads it would start other programs.
+        position = 0
+        while True:
+            try:
+                piece = _piece(file, size, file is raw and raw.seekable())
+            except Exception as error:  # Each compression has errors of its own.
+                if file is raw:
+                    raise
+                fault = "is cut short, damaged or not compressed as its name says"
+                raise ValueError(f"{name_of(path)} {fault}: {error}.") from None
+            if not piece:
+                return
+            end = raw.tell() if raw.seekable() else position + len(piece)
+            on_bytes(end - position)
+            position = end
+            yield piece
+
+
+def _as_utf8(
+    pieces: Iterator[bytes], encoding: str | None, code_page: str | None
+) -> Iterator[bytes]:
+    for piece in pieces:
+        if encoding is None and is_ascii(piece):  # It does not tell the encoding yet.
+            yield piece
+            continue
+        encoding = encoding or _detect_encoding(piece, code_page)
+        texts = codecs.iterdecode(itertools.chain([piece], pieces), encoding, _AS_ZERO_BYTE)
+        yield from map(str.encode, texts)
+
+
+def _detect_encoding(piece: bytes, code_page: str | None) -> str:
+    import chardet  # Only here, since it takes a tenth of a second.
+
+    # Up to the first line beyond ASCII, or a stray byte would garble a whole file of UTF-8.
+    sample = next(re.finditer(rb"[\x00-\x7f]*+.*\n?", piece))[0]
+    found = chardet.detect(
+        sample, max_bytes=len(sample), include_encodings=_DETECTED_ENCODINGS, compat_names=False
+    )["encoding"]
+    # A byte order mark is removed later, since this piece need not be the file's first.
+    return {"cp1252": code_page, "utf-8-sig": "utf-8"}.get(found or "") or found or "utf-8"
+
+
+def _with_last_newline(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    piece = b"\n"
+    for piece in pieces:
+        yield piece
+    if not piece.endswith(b"\n"):
         yield b"\n"
 
 
-def _piece(file: IO[bytes] | gzip.GzipFile, size: int, can_seek: bool) -> bytes:
+def _piece(file: IO[bytes], size: int, can_seek: bool) -> bytes:
     if not can_seek:
         return file.read(size) + file.readline(_LOOK_AHEAD_BYTES)
     start = file.tell()
@@ -94,13 +140,10 @@ def _check_length(data: bytes, name: str, first_line: int) -> None:
             )
 
 
-def _check_text(block: bytes, name: str, first_line: int) -> None:
-    position = block.find(b"\0")
-    try:
-        if not is_ascii(block):
-            block.decode()
-    except UnicodeDecodeError as error:
-        position = error.start
-    if position >= 0:
+def _check_decoded(block: bytes, name: str, first_line: int) -> None:
+    if (position := block.find(b"\0")) >= 0:
         line = first_line + block.count(b"\n", 0, position)
-        raise ValueError(f"{name}, line {line} {_NOT_TEXT}.")
+        raise ValueError(
+            f"{name}, line {line} has a byte that cannot be decoded as text. Mend it, or name the "
+            "file's encoding with --encoding (encoding=)."
+        )

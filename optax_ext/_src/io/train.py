@@ -22,7 +22,7 @@ from optax_ext._src.io.reader import Reader
 from optax_ext._src.io.run import Run
 from optax_ext._src.io.sources import Dialect, Source
 from optax_ext._src.online.ftrl import ftrl
-from optax_ext._src.sparse import internal
+from optax_ext._src.sparse import internal, losses
 from optax_ext._src.sparse.factory import linear_learner
 
 _DEFAULT_LEARNING_RATE = 0.1  # As in the command.
@@ -53,6 +53,10 @@ class Trained(Model):
         best_pass: With `holdout`, the pass from 1 after which its loss was lowest. The model, or
             the whole sweep, is as it was then.
         sorted_by_label: Whether the rows were, or nearly. Then `loss` and `auc` are optimistic.
+        unlabelled: How many of the rows, in Vowpal Wabbit's format, had no label. They were
+            predicted and not learnt from.
+        looks_like_text: The columns that were taken as categories, but seem to hold free text.
+        looks_like_id: Those in which nearly every one of the first rows has a value of its own.
     """
 
     rows: int
@@ -68,6 +72,9 @@ class Trained(Model):
     holdout_constant_loss: float | None = None
     best_pass: int | None = None
     sorted_by_label: bool = False
+    unlabelled: int = 0
+    looks_like_text: tuple[Column, ...] = ()
+    looks_like_id: tuple[Column, ...] = ()
 
     def _single(self) -> Model:
         return super()._single() if self.best is None else self.pick(self.best)
@@ -82,6 +89,7 @@ def train(
     header: bool = True,
     separator: str | None = None,
     quoting: bool = True,
+    encoding: str | None = None,
     loss: str | Callable[[Array, Array], Array] = "logistic",
     intercept: bool = True,
     batch_size: int = 1,
@@ -98,7 +106,7 @@ def train(
 ) -> Trained:
     """Trains a linear model in bounded memory. It is what `optax-ext train` calls.
 
-    The arguments up to `quoting` are as in `ox.io.read`, but a column with fractional values is
+    The arguments up to `encoding` are as in `ox.io.read`, but a column with fractional values is
     numeric unless `features` says otherwise. `optimizer`, by default `ox.ftrl(0.1)`, and those
     from `loss` to `num_models` are as in `ox.linear_learner`. A bad row, or a step that is not
     finite, raises `ValueError`, which names the file and the line. Paths to write are checked
@@ -126,8 +134,9 @@ def train(
         (100, 2, True)
     """
     started = time.perf_counter()
-    dialect = Dialect(format, header, separator, quoting)
-    reader = Reader(source, features, ReadMode.LEARN, dialect, infers=True)
+    dialect = Dialect(format, header, separator, quoting, encoding)
+    is_binary = losses.resolve(loss).binary
+    reader = Reader(source, features, ReadMode.LEARN, dialect, infers=True, is_binary=is_binary)
     learner = linear_learner(
         ftrl(_DEFAULT_LEARNING_RATE) if optimizer is None else optimizer,
         reader.finder.features.num_features,
@@ -150,6 +159,7 @@ def resume(
     format: str | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
+    encoding: str | None = None,
     category: Sequence[Column] = (),
     passes: int = 1,
     shuffle: bool = False,
@@ -159,13 +169,17 @@ def resume(
     save_every: int | None = None,
     predictions: Target | None = None,
     progress: bool = False,
+    **hyperparameters: Any,
 ) -> Trained:
     """Resumes training with the model's settings. It is what `optax-ext train --resume` calls.
 
     The result is that of one run over the earlier rows and these, bit for bit, and its scores are
     of these alone. `model` is a `Model`, which stays as it is, or the path of a saved one. The
-    arguments up to `quoting` are as in `predict`, and the others as in `train`. `category` names
+    arguments up to `encoding` are as in `predict`, and the others as in `train`. `category` names
     columns that were taken as categories for their integers, and may now hold fractions too.
+
+    Any other keyword, such as `learning_rate` or `l1`, changes that setting of the optimizer from
+    here on. One that the method's state cannot follow raises `ValueError`, which says why.
 
     Example:
         >>> import polars as pl
@@ -180,8 +194,8 @@ def resume(
         start = serialization.as_model(model)
         schema = start._schema.with_categories(Features(category=category).category)
         state = jax.tree.map(jnp.copy, start.state) if start is model else start.state
-        start = dataclasses.replace(start, state=state, _schema=schema)
-        reader = start._reader(source, ReadMode.LEARN, format, separator, quoting)
+        start = dataclasses.replace(start, state=state, _schema=schema)._retuned(hyperparameters)
+        reader = start._reader(source, ReadMode.LEARN, format, separator, quoting, encoding)
         run = Run(start.learner, reader, *options, resumed=start)
         if save is not None:
             serialization.check_no_lost_update(start, save)
@@ -209,4 +223,7 @@ def _run_training(run: Run, started: float) -> Trained:
         holdout_constant_loss=holdout.labels.constant_loss(labels) if holdout else None,
         best_pass=num_passes if holdout else None,
         sorted_by_label=run.order.is_sorted,
+        unlabelled=run.reader.num_unlabelled,
+        looks_like_text=run.reader.finder.suspects.free_text,
+        looks_like_id=run.reader.finder.suspects.ids,
     )

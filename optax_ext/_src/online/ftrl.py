@@ -69,6 +69,14 @@ class Ftrl(Rule):
         at_start = slots.grad_sq == 0 if self.warm_start else curvature == 0
         return jnp.where(at_start, slots.spare, weight)
 
+    def _slots_for(self, retuned: Self, slots: FtrlSlots, clock: Clock) -> FtrlSlots:
+        """Centres the change in 1/η on the weight, as a step does, so that no weight jumps."""
+        inverse_steps = [
+            (rule.beta + safe_sqrt(slots.grad_sq)) * rule._inverse_rate for rule in (self, retuned)
+        ]
+        sigma = inverse_steps[1] - inverse_steps[0]
+        return slots._replace(linear=slots.linear.add(-sigma * self.read(slots, clock)))
+
     def _warm_variant(self) -> Self:
         return self._with_settings({"warm_start": True})
 

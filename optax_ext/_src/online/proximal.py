@@ -1,7 +1,7 @@
 """What truncation and FOBOS share: a gradient step, then a lazy proximal step."""
 
 import abc
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -39,6 +39,10 @@ class ShrinkingRule(Rule):
 
     def read(self, slots: ShrinkingSlots, clock: Clock) -> Array:
         return self._catch_up(slots, clock).high
+
+    def _slots_for(self, retuned: Self, slots: ShrinkingSlots, clock: Clock) -> ShrinkingSlots:
+        """Applies the pending shrinkage, which is owed under the old penalties."""
+        return self.write(slots, slots.weight.high, jnp.zeros_like(slots.weight.high), clock)
 
     def _kept_in_table(self) -> ShrinkingSlots:
         return ShrinkingSlots(UNCOMPENSATED, KahanSum._make([Kept.PER_ROW, Kept.PER_ROW]))

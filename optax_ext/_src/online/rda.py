@@ -1,6 +1,6 @@
 """Regularised dual averaging."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,10 @@ class Rda(Rule):
     rho: Scalar
 
     penalties = ("l1", "l2", "rho")
+    _fixed_settings: ClassVar[dict[str, str]] = {
+        "learning_rate": "each weight is the rate times the mean of all past gradients, so a new "
+        "rate would rescale everything that was learnt"
+    }
 
     def init(self, weight: Array) -> RdaSlots:
         return RdaSlots(KahanSum.of(jnp.zeros_like(weight)), weight)

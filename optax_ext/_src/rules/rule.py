@@ -113,6 +113,8 @@ class Rule(abc.ABC):
     _has_memory: ClassVar[bool] = True
     _is_adaptive: ClassVar[bool] = False  # Whether `_write_sum` uses its squares.
     _couples_rows: ClassVar[bool] = False  # Whether it works on `weight[i]` as a whole.
+    # The settings that a trained state cannot change, each with the reason.
+    _fixed_settings: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         """As a pytree of its hyperparameters, a rule with new values compiles nothing."""
@@ -157,6 +159,10 @@ class Rule(abc.ABC):
         """Returns the penalty that repeated steps minimise: `(value, gradient, L1 weight at 0)`."""
         zeros = jnp.zeros_like(weight)
         return zeros, zeros, zeros
+
+    def _slots_for(self, retuned: Self, slots: Slots, clock: Clock) -> Slots:
+        """Returns the slots from which `retuned`, this rule with other settings, goes on."""
+        return slots
 
     def _warm_variant(self) -> Self:
         """The variant that reads back exactly the weight given to `init`."""

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optax_ext._src.sparse import duplicates
+
 
 class ColumnSpec(NamedTuple):
     """The features whose values come from numeric columns."""
@@ -17,14 +19,43 @@ class ColumnSpec(NamedTuple):
     crosses: tuple[tuple[int, ...], ...]  # The columns in each cross that has any.
 
 
+class Items(NamedTuple):
+    """The features of a table's words and lists, in CSR form. Each has the value 1."""
+
+    indices: np.ndarray
+    offsets: np.ndarray
+
+    def take(self, rows: slice | np.ndarray) -> "Items":
+        lengths = np.diff(self.offsets)[rows]
+        entries = duplicates.ranges(self.offsets[:-1][rows], lengths)
+        return Items(self.indices[entries], np.concatenate([[0], lengths.cumsum()]))
+
+
+def table_entries(
+    indices: np.ndarray, values: np.ndarray | None, items: Items | None
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """Returns CSR entries: the present ones of these `(rows, features)` arrays, then the items."""
+    present = indices >= 0
+    indices, offsets = indices[present], duplicates.offsets_of(present)
+    values = None if values is None else values[present]
+    if items is None:
+        return indices, values, offsets
+    order = duplicates.order_by_row([offsets, items.offsets])
+    if values is not None:
+        values = np.concatenate([values, np.ones(len(items.indices), values.dtype)])[order]
+    return np.concatenate([indices, items.indices])[order], values, offsets + items.offsets
+
+
 class NumericColumns(NamedTuple):
     spec: ColumnSpec
     numbers: np.ndarray  # (rows, columns) in float64, with NaN for a missing cell.
     # (rows, features), with −1 for an absent one: the columns, their crosses, then the categories.
     indices: np.ndarray
+    items: Items | None = None
 
     def take(self, rows: slice | np.ndarray) -> "NumericColumns":
-        return NumericColumns(self.spec, self.numbers[rows], self.indices[rows])
+        items = self.items and self.items.take(rows)
+        return NumericColumns(self.spec, self.numbers[rows], self.indices[rows], items)
 
     def cross_indices(self) -> np.ndarray:
         return self.indices[:, len(self.spec.indices) :][:, : len(self.spec.crosses)]
@@ -46,4 +77,14 @@ def concatenate(parts: Sequence[NumericColumns]) -> NumericColumns:
         for part in parts
     ]
     numbers = np.concatenate([part.numbers for part in parts])
-    return NumericColumns(parts[0].spec, numbers, np.concatenate(indices))
+    items = None
+    if any(part.items for part in parts):
+        lengths = [
+            np.diff(part.items.offsets) if part.items else np.zeros(len(part.numbers), int)
+            for part in parts
+        ]
+        items = Items(
+            np.concatenate([part.items.indices for part in parts if part.items]),
+            np.concatenate([[0], *lengths]).cumsum(),
+        )
+    return NumericColumns(parts[0].spec, numbers, np.concatenate(indices), items)

@@ -1,5 +1,7 @@
 """Sums the values of an index that a row names twice. In the loop it would cost 10 times more."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,11 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def offsets_of(present: np.ndarray) -> np.ndarray:
     """Returns the CSR offsets of the true entries of a `(rows, k)` mask."""
     return np.concatenate([[0], np.einsum("rk->r", present, dtype=np.int32).cumsum()])
+
+
+def order_by_row(offsets: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns the order that joins each row's entries, from several CSR parts laid end to end."""
+    return np.concatenate(list(map(rows_of_entries, offsets))).argsort(kind="stable")
 
 
 def _sorted_rows(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -46,6 +46,10 @@ def mark_hashed(
     return dataclasses.replace(rows, _table_size=num_features, _columns=numeric)
 
 
+def with_labels(rows: SparseRows, y: np.ndarray, weights: np.ndarray | None) -> SparseRows:
+    return rows._with_labels(y, weights, rows.base_margins)
+
+
 def numeric_columns(rows: SparseRows) -> NumericColumns | None:
     return rows._columns
 
@@ -143,6 +147,14 @@ def coefficients(learner: LinearLearner, state: LearnerState) -> Coefficients:
         return learner._coefficients(state)
     coef, intercept = learner.params(state)
     return Coefficients(coef, intercept, coef)
+
+
+def linear_form(learner: LinearLearner, state: LearnerState) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what gives one model's margin, from a row whose numeric columns are standardised."""
+    if isinstance(learner, NormalizedLearner):
+        return learner._linear_form(state)
+    weights, intercept = learner.params(state)
+    return np.asarray(weights, float), np.asarray(intercept, float)
 
 
 def standardized_coef(learner: LinearLearner, state: LearnerState) -> Array:

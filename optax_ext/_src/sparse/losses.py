@@ -31,33 +31,56 @@ class Loss:
 
 
 def _sign(label: Any) -> Any:
-    return (label > 0).astype(label.dtype) * 2 - 1
+    """Returns the nearer class, as −1 or +1."""
+    return (label > 0.5).astype(label.dtype) * 2 - 1
+
+
+def positive_rate(label: Any) -> Any:
+    """Returns a binary label as a number from 0 to 1."""
+    return label.clip(0)
+
+
+def _other_rate(label: Any) -> Any:
+    """Returns the rate of the farther class, which is exactly 0 for a label that is a class."""
+    return abs((label > 0.5).astype(label.dtype) - positive_rate(label))
+
+
+def _other_probability(margin: Array, label: Array) -> Array:
+    return jax.nn.sigmoid(-_sign(label) * margin)
 
 
 def _logistic_derivative(margin: Array, label: Array) -> Array:
     # Not sigmoid(m) − y, which cancels to 0 on a confident positive.
-    return -_sign(label) * jax.nn.sigmoid(-_sign(label) * margin)
+    return -_sign(label) * (_other_probability(margin, label) - _other_rate(label))
+
+
+def _logistic_value(margin: np.ndarray, label: np.ndarray) -> np.ndarray:
+    signed, rate = _sign(label) * margin, _other_rate(label)
+    return np.logaddexp(0, -signed) + rate * np.where(rate > 0, signed, 0)
 
 
 def _hinge_derivative(margin: Array, label: Array) -> Array:
     return jnp.where(_sign(label) * margin < 1, -_sign(label), 0)
 
 
-def _binary_loss(derivative: Callable[..., Array], value: Callable[..., np.ndarray]) -> Loss:
-    return Loss(
-        derivative,
-        value,
-        # With |derivative| as its curvature, no batch moves a margin by more than 1.
-        curvature=lambda m, y: jnp.abs(derivative(m, y)),
-        accepts=lambda y: (y == 0) | (abs(y) == 1),
-        labels="0 and 1, or -1 and +1",
-        binary=True,
-    )
-
-
+# With at least |derivative| as a binary loss's curvature, no batch moves a margin by more than 1.
 _LOSSES = {
-    "logistic": _binary_loss(_logistic_derivative, lambda m, y: np.logaddexp(0, -_sign(y) * m)),
-    "hinge": _binary_loss(_hinge_derivative, lambda m, y: np.maximum(0, 1 - _sign(y) * m)),
+    "logistic": Loss(
+        _logistic_derivative,
+        _logistic_value,
+        lambda m, y: jnp.maximum(_other_probability(m, y), _other_rate(y)),
+        lambda y: (y == -1) | ((y >= 0) & (y <= 1)),
+        "0 and 1, -1 and +1, or rates from 0 to 1",
+        binary=True,
+    ),
+    "hinge": Loss(
+        _hinge_derivative,
+        lambda m, y: np.maximum(0, 1 - _sign(y) * m),
+        lambda m, y: jnp.abs(_hinge_derivative(m, y)),
+        lambda y: (y == 0) | (abs(y) == 1),
+        "0 and 1, or -1 and +1",
+        binary=True,
+    ),
     "squared": Loss(
         lambda m, y: m - y, lambda m, y: (m - y) ** 2 / 2, lambda m, y: jnp.ones_like(m)
     ),

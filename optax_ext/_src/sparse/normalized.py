@@ -16,9 +16,9 @@ import numpy as np
 from jax import Array
 
 from optax_ext._src.core import checks
-from optax_ext._src.sparse import blocks, duplicates, row_validation, scales
+from optax_ext._src.sparse import blocks, row_validation, scales
 from optax_ext._src.sparse.blocks import Block, Plan
-from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns
+from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns, table_entries
 from optax_ext._src.sparse.learner import LinearLearner
 from optax_ext._src.sparse.moments import Moments, divide_or_zero, namespace
 from optax_ext._src.sparse.rows import SparseRows
@@ -221,11 +221,9 @@ class NormalizedLearner(LinearLearner):
         row_validation.check_scores(z_scores, numeric.numbers, self.dtype)
         with np.errstate(over="ignore"):  # Of a cross, which is refused with its row.
             values = numeric.values(z_scores.astype(self.dtype))
-        present = numeric.indices >= 0
-        offsets = duplicates.offsets_of(present)
+        entries = table_entries(numeric.indices, values, numeric.items)
         # Reading has merged the same repeats, so a row with any has fewer entries there.
-        repeating = np.diff(offsets) > np.diff(rows._offsets)
-        entries = numeric.indices[present], values[present], offsets
+        repeating = np.diff(entries[-1]) > np.diff(rows._offsets)
         return SparseRows._from_csr(*entries, repeating)._with_labels(rows.y, rows.weights)
 
     def _observe_labels(
@@ -270,6 +268,18 @@ class NormalizedLearner(LinearLearner):
         with _in_float64():
             moments = self._target_scaler.running(moments, _labels_of(rows))
         return int((~self._target_scaler.is_known(moments.at(_BEFORE))).sum())
+
+    def _linear_form(self, state: Any) -> tuple[Any, Any]:
+        """Returns the weights and intercept, in float64, for a row with standardised columns."""
+        weights, intercept = (np.asarray(part, float) for part in super().params(state))
+        _, statistics = split(state)
+        with _in_float64():
+            if statistics.scales is not None:
+                weights = divide_or_zero(weights, np.asarray(statistics.scales, float))
+            if self._target_scaler is None:
+                return weights, intercept
+            shift, scale = self._target_scaler.units(Moments.from_bits(statistics.labels))
+            return np.asarray(scale * weights), np.asarray(shift + scale * intercept)
 
     def _coefficients(self, state: Any) -> Coefficients:
         standardized, intercept = super().params(state)

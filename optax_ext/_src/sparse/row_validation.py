@@ -72,13 +72,16 @@ class LabelValidator:
             _reject_large("weight", rows.weights, self._dtype)
 
     def _check_one_negative_class(self, y: np.ndarray) -> None:
-        """Rejects −1 beside 0, which means three classes more often than two."""
-        is_negative = y <= 0
-        if self._negative is None and is_negative.any():
-            self._negative = float(y[is_negative.argmax()])
+        """Rejects −1 beside 0 or a rate, which means three classes more often than two."""
+        is_lower = y < 1
+        if self._negative is None and is_lower.any():
+            self._negative = float(y[is_lower.argmax()])
         if (used := self._negative) is not None:
-            fault = f"has the label {{}}, after rows labelled {used:g}: use 0 and 1, or -1 and +1"
-            reject_rows(is_negative & (y != used), y, fault)
+            fault = (
+                f"has the label {{}}, after rows labelled {used:g}, so there are more than two "
+                "classes: use 0 and 1, or -1 and +1"
+            )
+            reject_rows(is_lower & ((y < 0) != (used < 0)), y, fault)
 
 
 def mask_bad_entries(block: Block, num_features: int) -> Block:

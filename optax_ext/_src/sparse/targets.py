@@ -4,6 +4,7 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
+from optax_ext._src.sparse.losses import positive_rate
 from optax_ext._src.sparse.moments import Moments, divide_or_zero, namespace
 
 _PSEUDOCOUNT = 0.5  # For each class, as in the Krichevsky-Trofimov estimator (1981).
@@ -112,7 +113,7 @@ class Logistic(TargetScaler):
     """
 
     def running(self, moments: Moments, labels: Labels) -> Moments:
-        return moments.running((labels.y > 0)[:, None] * 1.0, labels.weights, centred=False)
+        return moments.running(positive_rate(labels.y)[:, None], labels.weights, centred=False)
 
     def is_known(self, moments: Moments) -> Any:
         return moments.weight[..., 0] >= 0

@@ -1,11 +1,11 @@
 """What each column of one table is for."""
 
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from optax_ext._src.io.features.spec import SINGLE_COLUMN_ROLES, Column, Features, named
+from optax_ext._src.scoring.spelling import canonical
 
 # In an error message.
 _MAX_LISTED_NAMES = 40
@@ -19,6 +19,7 @@ class ColumnRoles(NamedTuple):
     roles: tuple[str, ...]  # "category", or the argument of `Features` that named the column.
     crosses: tuple[tuple[str, ...], ...]
     has_header: bool
+    ids: tuple[int, ...] = ()  # The positions that are copied beside the predictions.
 
     def columns_with(self, role: str) -> list[int]:
         """Returns the positions with this role, by name, so that moving a column changes no bit."""
@@ -39,7 +40,7 @@ class ColumnRoles(NamedTuple):
 
     def used_columns(self) -> set[int]:
         kept = {index for index, role in enumerate(self.roles) if role != "ignore"}
-        return kept.union(*self.cross_positions())
+        return kept.union(self.ids, *self.cross_positions())
 
     def positions(self, column: Column) -> list[int]:
         return positions(column, len(self.names), self.names if self.has_header else ())
@@ -47,10 +48,6 @@ class ColumnRoles(NamedTuple):
     def display_name(self, index: int) -> Column:
         """Returns the column's name if there is a header, and else its position."""
         return self.names[index] if self.has_header else index
-
-
-def canonical(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def layout_of(
@@ -86,6 +83,8 @@ def _roles(
 ) -> dict[int, str]:
     roles: dict[int, str] = {}
     for role, column in named(features):
+        if role == "dates":  # They are categories, which may come and go.
+            continue
         found = positions(column, width, names)
         may_be_absent = role in SINGLE_COLUMN_ROLES and not needs_label
         if not found and not (may_be_absent and names and isinstance(column, str)):
@@ -113,6 +112,16 @@ def unnamed(features: Features, layout: ColumnRoles) -> list[int]:
         for index in layout.columns_with("category")
         if layout.names[index] and index not in given
     ]
+
+
+def with_ids(layout: ColumnRoles, ids: Sequence[Column], source: str) -> ColumnRoles:
+    found = [layout.positions(column) for column in ids]
+    for column, matches in zip(ids, found, strict=True):
+        if not matches:
+            known = f"no header and {len(layout.names)} columns"
+            known = f"the header {format_names(layout.names)}" if layout.has_header else known
+            raise ValueError(f"id names the column {column!r}, but {source} has {known}.")
+    return layout._replace(ids=tuple(matches[0] for matches in found))
 
 
 def positions(column: Column, width: int, names: Sequence[str]) -> list[int]:

@@ -11,6 +11,8 @@ import numpy as np
 import polars as pl
 import polars_hash
 
+from optax_ext._src.scoring.hashes import mix64
+
 _POWERS = range(-1074, 1024)  # Of every float64.
 _BUCKET_TEXTS = pl.Series(["0", *(f"{sign}2^{power}" for sign in ("", "-") for power in _POWERS)])
 
@@ -45,13 +47,6 @@ def xxh3(text: pl.Expr, seed: int = 0) -> pl.Expr:
 
 def hashes_of(texts: pl.Series, seed: int = 0) -> np.ndarray:
     return texts.to_frame("text").select(xxh3(pl.first(), seed)).to_series().to_numpy()
-
-
-def mix64(hashes: np.ndarray) -> np.ndarray:
-    """Applies SplitMix64's finaliser (Steele, Lea and Flood, 2014, with Stafford's constants)."""
-    hashes = (hashes ^ hashes >> 30) * 0xBF58476D1CE4E5B9
-    hashes = (hashes ^ hashes >> 27) * 0x94D049BB133111EB
-    return hashes ^ hashes >> 31
 
 
 def cross_features(terms: Sequence[HashedFeatures]) -> HashedFeatures:

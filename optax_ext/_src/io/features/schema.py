@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from optax_ext._src.io import limits
-from optax_ext._src.io.features import column_roles, inference
+from optax_ext._src.io.features import column_roles, inference, times
 from optax_ext._src.io.features.column_roles import ColumnRoles, format_names
-from optax_ext._src.io.features.spec import ROLES, SINGLE_COLUMN_ROLES, Column, Features
+from optax_ext._src.io.features.spec import ROLES, SINGLE_COLUMN_ROLES, Column, Features, named
+from optax_ext._src.scoring.spelling import canonical
 
 COLUMN_SETTINGS = (*ROLES, "cross")
 _KIND_NAMES = {"table": "a table", "libsvm": "LIBSVM text", "vw": "Vowpal Wabbit's text"}
@@ -43,6 +44,15 @@ class Schema(NamedTuple):
                 "share no features."
             )
 
+    def date_names(self, features: Features) -> set[str]:
+        """Returns the names, as they are hashed, of the columns under `features.dates`."""
+        layout = self.layout
+        assert layout is not None
+        found = {layout.names[at] for column in features.dates for at in layout.positions(column)}
+        return (
+            found if not layout.has_header else found | {canonical(str(c)) for c in features.dates}
+        )
+
     def with_layout(self, layout: ColumnRoles) -> "Schema":
         roles = {**self.roles, **dict(zip(layout.names, layout.roles, strict=True))}
         return self._replace(layout=layout, roles=roles)
@@ -55,7 +65,7 @@ class Schema(NamedTuple):
             if layout is None:
                 raise ValueError("The model was not trained on a table: leave out category.")
             found = layout.positions(column)
-            name = layout.names[found[0]] if found else column_roles.canonical(str(column))
+            name = layout.names[found[0]] if found else canonical(str(column))
             if (role := self.roles.get(name, "category")) != "category":
                 raise ValueError(
                     f"category names {column!r}, which contradicts the model's role for it, "
@@ -93,7 +103,7 @@ class Schema(NamedTuple):
                 return str(column)
             if found := self.layout.positions(column):
                 return self.layout.display_name(found[0])
-            return column_roles.canonical(str(column))
+            return canonical(str(column))
 
         argument = getattr(Features(**{role: given}), role)
         if role == "cross":
@@ -111,7 +121,16 @@ def _sort_columns(columns: Iterable[Column]) -> list[Column]:
 class ColumnFinder:
     """Finds the columns in each table of one run: as the model knows them, or else as given."""
 
-    def __init__(self, features: Features, known: Schema, mode: ReadMode, infers: bool) -> None:
+    def __init__(
+        self,
+        features: Features,
+        known: Schema,
+        mode: ReadMode,
+        infers: bool,
+        ids: Sequence[Column] = (),
+    ) -> None:
+        self._ids = ids
+        self.suspects = inference.Suspects()
         self.features = features
         self.mode = mode
         self._known = known
@@ -119,6 +138,18 @@ class ColumnFinder:
         self._first: tuple[str, ColumnRoles] | None = None
         self.schema = known
         self.is_for_a_model = known.layout is not None
+
+    def date_names(self) -> set[str]:
+        return (self._known if self.is_for_a_model else self.schema).date_names(self.features)
+
+    def expected_names(self) -> set[str]:
+        """Returns names by which a table's header can be told from the lines above it."""
+        if self._known.layout is not None:
+            return set(self._known.roles) - {""}
+        given = [column for _, column in named(self.features)]
+        given += ["label"] if self.features.label is None else []
+        names = {canonical(column) for column in given if isinstance(column, str)}
+        return {name for name in names if name and not name.isdecimal()}
 
     def find(self, source: str, width: int, header: Sequence[str] | None) -> ColumnRoles:
         limits.check_columns(width, source)
@@ -131,17 +162,32 @@ class ColumnFinder:
         else:
             layout = self._by_name(self._known.layout, source, header)
         self.schema = self.schema.with_layout(layout)
-        return layout
+        return column_roles.with_ids(layout, self._ids, source)
 
-    def infer(self, source: str, layout: ColumnRoles, sample: pl.DataFrame) -> ColumnRoles:
+    def infer(
+        self, source: str, layout: ColumnRoles, sample: pl.DataFrame, decimal_comma: bool = False
+    ) -> ColumnRoles:
         """Settles the roles that were not given, from the first rows of the first table."""
-        inferred = inference.roles(sample, column_roles.unnamed(self.features, layout))
-        numeric = list(self.features.numeric)
-        for position in sorted(inferred):
-            if inferred[position] == "numeric":
-                is_ambiguous = layout.names.count(layout.names[position]) > 1
-                numeric.append(position if is_ambiguous else layout.display_name(position))
-        self.features = dataclasses.replace(self.features, numeric=numeric)
+
+        def name_of(position: int) -> Column:
+            is_ambiguous = layout.names.count(layout.names[position]) > 1
+            return position if is_ambiguous else layout.display_name(position)
+
+        unnamed = column_roles.unnamed(self.features, layout)
+        inference.reject_ambiguous(sample, unnamed, name_of, source, decimal_comma)
+        dates = inference.dates(sample, layout.columns_with("category"))
+        dates += [at for column in self.features.dates for at in layout.positions(column)]
+        sample = times.as_text(sample)
+        unnamed = [position for position in unnamed if sample[str(position)].dtype != pl.List]
+        inferred = inference.roles(sample, unnamed, decimal_comma)
+        numeric = [position for position in sorted(inferred) if inferred[position] == "numeric"]
+        categories = sorted(set(unnamed) - {*numeric, *dates})
+        self.suspects = inference.suspects(sample, categories, name_of)
+        self.features = dataclasses.replace(
+            self.features,
+            numeric=[*self.features.numeric, *map(name_of, numeric)],
+            dates=list(map(name_of, sorted(set(dates)))),
+        )
         roles = tuple(inferred.get(position, role) for position, role in enumerate(layout.roles))
         layout = layout._replace(roles=roles)
         names = tuple(layout.names[position] for position in inferred)
@@ -180,10 +226,11 @@ class ColumnFinder:
         return trained._replace(names=names, roles=roles)
 
     def _by_name(self, trained: ColumnRoles, source: str, header: Sequence[str]) -> ColumnRoles:
-        names = tuple(map(column_roles.canonical, header))
+        names = tuple(map(canonical, header))
         self._check_missing_columns(trained, source, names)
         learns = self.mode is ReadMode.LEARN
-        if new := sorted(set(names) - {*self._known.roles, ""}):
+        ids = [column_roles.positions(column, len(names), names) for column in self._ids]
+        if new := sorted(set(names) - {*self._known.roles, "", *(names[p[0]] for p in ids if p)}):
             outcome = "learnt as categories" if learns else "left out"
             _warn(
                 f"{source} has columns that are new to the model, and {outcome}: "
@@ -206,7 +253,7 @@ class ColumnFinder:
     ) -> None:
         """As within one run, a table to learn from may lack some categories, but nothing else."""
         present = set(names)
-        roles = ["numeric", "bucket"]
+        roles = ["numeric", "bucket", "text"]
         roles += ["label"] * self.mode.needs_label + ["weight"] * (self.mode is ReadMode.LEARN)
         needed = set().union(*map(trained.names_of, roles), *trained.crosses)
         categories = trained.names_of("category") - {""}

@@ -8,10 +8,11 @@ import polars as pl
 
 from optax_ext._src.io import limits
 from optax_ext._src.io.chunks import LazyChunks, SourceLocations
-from optax_ext._src.io.features import cells, inference
+from optax_ext._src.io.features import cells, inference, labels
 from optax_ext._src.io.features.column_roles import ColumnRoles
 from optax_ext._src.io.features.schema import ColumnFinder, ReadMode
 from optax_ext._src.io.features.spec import Features
+from optax_ext._src.io.formats import csv_header
 from optax_ext._src.io.formats.csv_records import LITERAL_QUOTE, Records
 from optax_ext._src.io.formats.table_hasher import TableHasher
 from optax_ext._src.sparse.rows import RowError
@@ -26,6 +27,9 @@ def blocks(
     if (block := next(records, None)) is None:
         return
     filled = ~block.are_blank()
+    if header:
+        above = csv_header.find(block.only(filled), finder.expected_names())
+        filled[np.flatnonzero(filled)[:above]] = False
     first = block.first_of(filled)
     width = int(first.widths[0])
     limits.check_columns(width, source)
@@ -33,16 +37,18 @@ def blocks(
     _check_widths(block.only(filled), first, source)
     names = list(_parse(first).row(0)) if header else None
     if names and not finder.is_for_a_model:
-        _reject_data_as_header(names, finder.features, source)
+        _reject_data_as_header(names, block.only(filled), finder.features, source)
     layout = finder.find(source, width, names)
     if header:
         block = block.only(block.lines > first.lines[0])
     rest = _data_blocks(itertools.chain([block], records), first, layout, finder.mode, source)
     if not (start := list(itertools.islice(rest, 1))):
         return
+    # Spreadsheets save with semicolons wherever the comma is the decimal mark.
+    decimal_comma = first.separator == ";"
     if finder.infers:
-        layout = finder.infer(source, layout, _sample(start, rest))
-    hasher = TableHasher(layout, finder)
+        layout = finder.infer(source, layout, _sample(start, rest), decimal_comma)
+    hasher = TableHasher(layout, finder, decimal_comma)
     for block in itertools.chain(start, rest):
         yield _chunks(block, hasher, source, names)
 
@@ -93,15 +99,16 @@ def _chunks(
 ) -> LazyChunks:
     frame = _parse(block)
     locations = SourceLocations.of(f"{source}, line", block.lines)
-    if header and (hasher.mode is ReadMode.PREDICT or "label" not in hasher.layout.roles):
+    if header:
         with locations.annotate_errors():
             _reject_repeated_header(frame, header)
     is_clean = cells.are_clean(block.text, block.separator)
-    yield from hasher.chunks(frame, locations, is_clean, b"." in block.text)
+    has_points = b"." in block.text or (block.separator == ";" and b"," in block.text)
+    yield from hasher.chunks(frame, locations, is_clean, has_points)
 
 
 def _reject_repeated_header(frame: pl.DataFrame, header: list[str]) -> None:
-    """Rejects the header of a concatenated file. Where labels are read, it fails as a label."""
+    """Rejects the header of a concatenated file."""
     if len(header) > 1 and (frame.to_series(1) == header[1]).any():
         # The first name may follow a byte order mark.
         same = [pl.nth(position) == name for position, name in enumerate(header) if position]
@@ -143,7 +150,9 @@ def _parse(block: Records) -> pl.DataFrame:
     return frame
 
 
-def _reject_data_as_header(names: list[str], features: Features, source: str) -> None:
+def _reject_data_as_header(
+    names: list[str], block: Records, features: Features, source: str
+) -> None:
     """Catches a forgotten `--no-header`, which would lose a row and misname the columns."""
     if not str(features.label).isdecimal():
         return
@@ -151,11 +160,11 @@ def _reject_data_as_header(names: list[str], features: Features, source: str) ->
     numbered = [str(index) for index in range(len(names))]
     if position >= len(names) or (names == numbered and len(names) > 2):  # As pandas names them.
         return
-    try:
-        cells.required_numbers(pl.Series([names[position]]), "label")
-    except RowError:
-        return
-    raise ValueError(
-        f"The first line of {source} has {names[position]} in column {position}, so it looks like "
-        "data: pass --no-header (header=False), or give the label a header that is no number."
-    )
+    name = names[position]
+    # A header such as `y` is a label too, so a word must occur again below it.
+    is_number = isinstance(labels.key_of(name), float)
+    if is_number or (name.strip() and (_parse(block).to_series(position) == name).sum() > 1):
+        raise ValueError(
+            f"The first line of {source} has {name!r} in column {position}, so it looks like "
+            "data: pass --no-header (header=False), or give the label a header that is no label."
+        )

@@ -4,6 +4,7 @@ Polars parses the cells, but it reports no line numbers, fills a short row with 
 and misreads the lines after a quote in the middle of a cell.
 """
 
+import collections
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -20,7 +21,9 @@ LITERAL_QUOTE = b"\0"
 _IF_QUOTES_ARE_TEXT = "If this file's quotes are plain text, pass --no-quoting (quoting=False)."
 # The sample from which the separator is guessed.
 _SNIFF_BYTES = 2**20
-_SNIFF_LINES = 20
+_SNIFF_LINES = 50
+# Excel's hint. Saved again from a spreadsheet, it is padded like any row.
+_SEPARATOR_LINE = re.compile(rb'\s*"?sep=([,;\t|: \x01])"?[,;\t ]*\n', re.IGNORECASE)
 _MAX_SLICED_RUNS = 100  # More runs of kept records are copied through a mask.
 
 
@@ -66,6 +69,8 @@ def split(
 ) -> Iterator[Records]:
     rest, line, separator = b"", 1, None
     for _, block in blocks:
+        if separator is None and (hint := _SEPARATOR_LINE.match(block)):
+            separator, line, block = hint[1][0], line + hint[0].count(b"\n"), block[hint.end() :]
         block = block if quoting else block.replace(b'"', LITERAL_QUOTE)
         if separator is None and block.strip():
             separator = _sniff_separator(separators, block[:_SNIFF_BYTES])
@@ -83,13 +88,11 @@ def split(
 def _sniff_separator(separators: bytes, start: bytes) -> int:
     """Returns the one that most of the first lines have equally often; then the most frequent."""
     unquoted = re.sub(rb'"[^"]*"', b"x", start).split(b"\n", _SNIFF_LINES)[:_SNIFF_LINES]
-    first, *others = [line for line in unquoted if line.strip()] or [b""]
+    lines = [line for line in unquoted if line.strip()]
 
-    def likelihood(separator: int) -> tuple[int, int, int]:
-        count = first.count(separator)
-        if count == 0:  # Under a title, any line may show it.
-            return 0, 0, sum(separator in line for line in others)
-        return 1, sum(line.count(separator) == count for line in others), count
+    def likelihood(separator: int) -> tuple[int, int]:
+        counts = collections.Counter(line.count(separator) for line in lines)
+        return max(((times, count) for count, times in counts.items() if count), default=(0, 0))
 
     return max(separators, key=likelihood)
 

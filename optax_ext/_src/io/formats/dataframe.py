@@ -1,9 +1,10 @@
 """Typed tables as hashed rows: Parquet files, and Polars and pandas frames."""
 
+import base64
 import contextlib
-import datetime
 import itertools
-import numbers
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,15 +14,19 @@ import numpy as np
 import polars as pl
 
 from optax_ext._src.io.chunks import LazyChunks, SourceLocations
-from optax_ext._src.io.features import inference
+from optax_ext._src.io.features import inference, times
 from optax_ext._src.io.features.column_roles import ColumnRoles
 from optax_ext._src.io.features.schema import ColumnFinder
 from optax_ext._src.io.formats.table_hasher import TableHasher
+from optax_ext._src.scoring.spelling import LIST_TYPES, TYPES_WITH_TEXT
 
 BLOCK_CELLS = 2**21
-# Beside numbers, the types with one text that every program would give them.
-_DTYPES_WITH_TEXT = (pl.String, pl.Categorical, pl.Enum, pl.Boolean, pl.Date, pl.Null)
-_WITH_TEXT = (str, numbers.Number, np.bool_)
+_CELLS_IN_A_TEXT = 64  # What a cell of words, or a list, counts for in a block.
+# Beside numbers, the types that have a text in CSV files.
+_DTYPES_WITH_TEXT = (
+    *(pl.String, pl.Categorical, pl.Enum, pl.Boolean, pl.Null),
+    *(pl.Date, pl.Datetime, pl.Time),
+)
 _PANDAS_INDEX = "__index_level_"  # How pandas stores a frame's unnamed index in Parquet.
 
 
@@ -47,14 +52,14 @@ def frame_blocks(
                 column = frame.to_series(position)[start:stop]
             else:
                 column = _from_pandas(frame.iloc[start:stop, position])
-            _check_type(column.dtype, names[position], "the frame")
+            _check_type(column.dtype, layout, position, names[position], "the frame")
             part[str(position)] = column
         return pl.DataFrame(part)
 
     if finder.infers and len(frame):
         layout = finder.infer("the frame", layout, rows(0, inference.sample_rows(len(names))))
     hasher = TableHasher(layout, finder)
-    for start, stop in _block_bounds(len(frame), layout):
+    for start, stop in _block_bounds(len(frame), layout, rows(0, 1).schema):
         part = rows(start, stop)
         on_rows(stop - start)
         yield hasher.chunks(part, SourceLocations.of("The frame's row", np.arange(start, stop)))
@@ -68,13 +73,36 @@ def _from_pandas(column: Any) -> pl.Series:
     column = column.sparse.to_dense() if hasattr(column, "sparse") else column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(column.to_numpy())
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "M":
+        unit, _ = np.datetime_data(column.dtype)  # Polars has no unit above a millisecond.
+        return pl.Series(column.to_numpy("datetime64[ms]" if unit == "s" else None))
     if column.dtype.kind == "f":  # With missing values. Widening would change a float32's text.
         return pl.Series(column.to_numpy(column.dtype.numpy_dtype, na_value=np.nan))
     cells = column.astype(object).to_numpy(object, na_value=None).tolist()
+    if not any(issubclass(kind, LIST_TYPES) for kind in set(map(type, cells))):
+        return _from_objects(cells)
+    lists = [_as_list(cell) for cell in cells]
+    items = _from_objects([item for cell in lists for item in cell])
+    if items.dtype == pl.Object:
+        return pl.Series(cells, dtype=pl.Object)
+    if all(isinstance(item, float | np.floating) for cell in lists for item in cell):
+        items = items.cast(pl.Float64)
+    ends = np.cumsum([0, *map(len, lists)]).tolist()
+    flat = items.to_list()
+    return pl.Series([flat[a:b] for a, b in itertools.pairwise(ends)], dtype=pl.List(items.dtype))
+
+
+def _as_list(cell: Any) -> list[Any]:
+    if isinstance(cell, set | frozenset):  # Their order would change from run to run.
+        return sorted(cell, key=str)
+    return list(cell) if isinstance(cell, LIST_TYPES) else [] if cell is None else [cell]
+
+
+def _from_objects(cells: list[Any]) -> pl.Series:
     kinds = set(map(type, cells)) - {type(None)}
     if kinds <= {str}:
         return pl.Series(cells, dtype=pl.String)
-    if all(kind is datetime.date or issubclass(kind, _WITH_TEXT) for kind in kinds):
+    if all(issubclass(kind, TYPES_WITH_TEXT) for kind in kinds):
         return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
     return pl.Series(cells, dtype=pl.Object)
 
@@ -83,13 +111,14 @@ def parquet_blocks(
     path: Path, header: bool, finder: ColumnFinder, on_bytes: Callable[[float], Any]
 ) -> Iterator[LazyChunks]:
     with _annotate_errors(path):
+        _allow_offset_zones(path)
         scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
         schema, num_rows = scan.collect_schema(), scan.select(pl.len()).collect().item()
     names = [name for name in schema if not name.startswith(_PANDAS_INDEX)]
     in_file = [index for index, name in enumerate(schema) if not name.startswith(_PANDAS_INDEX)]
     layout = finder.find(str(path), len(names), names if header else None)
     for position in layout.used_columns():
-        _check_type(schema[names[position]], names[position], str(path))
+        _check_type(schema[names[position]], layout, position, names[position], str(path))
     scan = scan.select(pl.nth(in_file[used]).alias(str(used)) for used in layout.used_columns())
     if finder.infers and num_rows:
         with _annotate_errors(path):
@@ -104,9 +133,17 @@ def parquet_blocks(
         locations = SourceLocations.of(f"{path}, row", np.arange(start, stop) + 1)
         yield from hasher.chunks(part, locations)
 
-    for start, stop in _block_bounds(num_rows, layout):
+    for start, stop in _block_bounds(num_rows, layout, scan.collect_schema()):
         on_bytes(path.stat().st_size * (stop - start) / num_rows)
         yield block(start, stop)
+
+
+def _allow_offset_zones(path: Path) -> None:
+    """Polars refuses a whole file for one column in a zone such as +05:30, unless this is set."""
+    with path.open("rb") as file:
+        schema = base64.b64decode(pl.read_parquet_metadata(file).get("ARROW:schema", ""))
+    if re.search(times.OFFSET_ZONE.encode(), schema):
+        os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
 
 
 @contextlib.contextmanager
@@ -118,13 +155,19 @@ def _annotate_errors(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is cut short, damaged or not Parquet: {cause}.") from None
 
 
-def _block_bounds(num_rows: int, layout: ColumnRoles) -> Iterator[tuple[int, int]]:
-    size = max(BLOCK_CELLS // max(len(layout.used_columns()), 1), 1)
+def _block_bounds(
+    num_rows: int, layout: ColumnRoles, schema: pl.Schema
+) -> Iterator[tuple[int, int]]:
+    num_long = len(layout.columns_with("text")) + sum(t.is_nested() for t in schema.dtypes())
+    size = max(BLOCK_CELLS // max(len(schema) + _CELLS_IN_A_TEXT * num_long, 1), 1)
     return itertools.pairwise([*range(0, num_rows, size), num_rows])
 
 
-def _check_type(dtype: pl.DataType, name: str, source: str) -> None:
-    if not (dtype.is_numeric() or dtype in _DTYPES_WITH_TEXT):
+def _check_type(dtype: Any, layout: ColumnRoles, position: int, name: str, source: str) -> None:
+    takes_lists = layout.roles[position] in ("category", "text", "ignore")
+    is_list = takes_lists and position not in layout.ids and dtype in (pl.List, pl.Array)
+    cell = dtype.inner if is_list else dtype
+    if not (cell.is_numeric() or cell in _DTYPES_WITH_TEXT):
         raise ColumnTypeError(
             f"In {source}, column {name!r} has dtype {dtype}: make it text, or ignore it."
         )

@@ -1,33 +1,37 @@
 """A table's cells as hashed rows."""
 
 import itertools
-import shlex
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import limits
 from optax_ext._src.io.chunks import Chunk, LazyChunks, SourceLocations
-from optax_ext._src.io.features import cells, hashing, inference
+from optax_ext._src.io.features import cells, hashing, inference, labels, numbers, ragged, times
 from optax_ext._src.io.features.column_roles import ColumnRoles
 from optax_ext._src.io.features.hashing import HashedFeatures
+from optax_ext._src.io.features.ragged import Group
 from optax_ext._src.io.features.schema import ColumnFinder, ReadMode
+from optax_ext._src.io.formats import table_items
+from optax_ext._src.scoring.spelling import MAX_QUOTED_CHARACTERS, MIDNIGHT
 from optax_ext._src.sparse import internal
-from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns
+from optax_ext._src.sparse.columns import ColumnSpec, Items, NumericColumns, table_entries
 from optax_ext._src.sparse.rows import RowError, SparseRows, reject_rows
-
-_MAX_CHUNK_FEATURES = 2**22  # Hashed at a time.
 
 
 class TableHasher:
     """Turns frames of one layout into chunks. It is thread-safe."""
 
-    def __init__(self, layout: ColumnRoles, finder: ColumnFinder) -> None:
+    def __init__(
+        self, layout: ColumnRoles, finder: ColumnFinder, decimal_comma: bool = False
+    ) -> None:
         self.layout, self.mode = layout, finder.mode
+        self._features = finder.features
         self._num_features = finder.features.num_features
+        self._decimal_comma = decimal_comma
         self._anew = "anew " if finder.is_for_a_model else ""  # A model's roles cannot change.
-        self._fraction_detector = inference.FractionDetector()
+        self._fraction_detector = inference.FractionDetector(decimal_comma)
         self._inferred = set(finder.schema.inferred)
         categories = layout.columns_with("category")
         self._numeric = layout.columns_with("numeric")
@@ -41,8 +45,11 @@ class TableHasher:
             position for position in needed if layout.roles[position] in ("numeric", "bucket")
         ]
         self._categories = [
-            position for position in needed if layout.roles[position] in ("category", "ignore")
+            position for position in needed if layout.roles[position] not in ("numeric", "bucket")
         ]
+        self._texts = layout.columns_with("text")
+        dates = finder.date_names()
+        self._dates = [position for position in self._categories if layout.names[position] in dates]
         self._seeds = hashing.hashes_of(pl.Series(layout.names, dtype=pl.String)).tolist()
         self._hashes = [
             hashing.xxh3(pl.col(str(position)), self._seeds[position])
@@ -78,17 +85,59 @@ class TableHasher:
 
         A reader that has seen the text may know that it `is_clean`, and has no decimal points.
         """
-        size = max(_MAX_CHUNK_FEATURES // max(len(self._uncrossed) + len(self._crosses), 1), 1)
-        for start in range(0, len(locations.numbers), size):
-            part_locations = locations.cut(slice(start, start + size))
-            with part_locations.annotate_errors():
-                chunk = self._chunk(frame.slice(start, size), part_locations, is_clean)
+        frame = times.as_text(frame)
+        width = max(len(self._uncrossed) + len(self._crosses), 1)
+        with locations.annotate_errors():
+            groups = self._groups(frame)
+            counts = np.full(len(locations.numbers), width)
+            if groups:
+                counts = counts + table_items.counts(groups, *self._with_groups(groups))
+                ragged.check_counts(counts)
+        ids = self._ids(frame)
+        # From here on a column of words or lists is empty, and its groups stand in for it.
+        frame = frame.with_columns(pl.lit("").alias(str(position)) for position in groups)
+        for part in ragged.row_slices(counts):
+            part_groups = {position: group.of_rows(part) for position, group in groups.items()}
+            with locations.cut(part).annotate_errors():
+                chunk = self._chunk(frame[part], part_groups, locations.cut(part), is_clean)
             if self._integer_columns and (has_points or not is_clean):
-                self._check_integers(frame.slice(start, size), chunk)
-            yield chunk
+                self._check_integers(frame[part], chunk)
+            yield chunk if ids is None else chunk._replace(ids=ids[part])
 
-    def _chunk(self, frame: pl.DataFrame, locations: SourceLocations, is_clean: bool) -> Chunk:
-        y, weights = (self._required(frame, role) for role in ("label", "weight"))
+    def _ids(self, frame: pl.DataFrame) -> pl.DataFrame | None:
+        found = {str(rank): frame[str(position)] for rank, position in enumerate(self.layout.ids)}
+        return pl.DataFrame(found) if found else None
+
+    def _groups(self, frame: pl.DataFrame) -> dict[int, Group]:
+        """Returns the features of each column of words or lists."""
+        lists = [int(name) for name, dtype in frame.schema.items() if dtype == pl.List]
+        positions = [position for position in self._categories if position in lists]
+        return {
+            position: (table_items.words if position in self._texts else table_items.items)(
+                frame[str(position)], self._name(position), self._seeds[position]
+            )
+            for position in dict.fromkeys([*self._texts, *positions])
+        }
+
+    def _with_groups(self, groups: Mapping[int, Group]) -> tuple[list[int], list[tuple[int, ...]]]:
+        """Returns which of these columns are features themselves, and the crosses with any."""
+        crosses = [cross for cross in self._crosses if groups.keys() & cross]
+        for cross in crosses:
+            for position in set(cross).intersection(self._numeric):
+                raise ValueError(
+                    f"Words and lists cannot be crossed with a numeric column, as "
+                    f"{self._name(position)!r} is: train with {self._flag('bucket', position)}."
+                )
+        return [at for at in groups if self.layout.roles[at] != "ignore"], crosses
+
+    def _chunk(
+        self,
+        frame: pl.DataFrame,
+        groups: dict[int, Group],
+        locations: SourceLocations,
+        is_clean: bool,
+    ) -> Chunk:
+        label_cells, weights = self._labels_and_weights(frame)
         self._reject_unnamed_data(frame)
         column_terms = self._category_terms(frame, is_clean) if self._categories else {}
         for position in self._numbers:
@@ -106,23 +155,57 @@ class TableHasher:
             if values is not None and term.values is not None:
                 values[position] = term.values
         values = None if values is None else values.T
-        rows = SparseRows.from_indices(indices.T, y, values=values, weights=weights)
+        items = None
+        if groups:
+            found = self._expand(groups, column_terms)
+            terms += [group.term for group in found]
+            joined = ragged.join(found, self._num_features)
+            items = Items(joined.indices, joined.offsets)
+            entries = internal.CSR(*table_entries(indices.T, values, items))
+            rows = internal.from_csr(entries, None, weights)
+        else:
+            rows = SparseRows.from_indices(indices.T, values=values, weights=weights)
         numeric = None
         if self._numeric:
-            numbers = np.array([column_terms[position].values for position in self._numeric]).T
-            numeric = NumericColumns(self._spec, numbers, indices[self._numeric_first].T.copy())
-        return Chunk(internal.mark_hashed(rows, self._num_features, numeric), locations, terms)
+            floats = np.array([column_terms[position].values for position in self._numeric]).T
+            numeric = NumericColumns(
+                self._spec, floats, indices[self._numeric_first].T.copy(), items
+            )
+        rows = internal.mark_hashed(rows, self._num_features, numeric)
+        return Chunk(rows, locations, terms, labels=label_cells)
 
-    def _required(self, frame: pl.DataFrame, role: str) -> np.ndarray | None:
-        position = self.layout.column_with(role)
-        if position is not None and self.mode is not ReadMode.PREDICT:
-            return cells.required_numbers(frame[str(position)], role)
-        if position is not None and role == "label" and not self.layout.has_header:
-            cells.check_unused_labels(frame[str(position)])
-        return None
+    def _expand(self, groups: dict[int, Group], terms: dict[int, HashedFeatures]) -> list[Group]:
+        uncrossed, crosses = self._with_groups(groups)
+        others = set(itertools.chain(*crosses)) - groups.keys()
+        groups = groups | {position: table_items.as_group(terms[position]) for position in others}
+        crossed = (ragged.expand_cross(cross, groups) for cross in crosses)
+        return [*(groups[position] for position in uncrossed), *crossed]
+
+    def _labels_and_weights(
+        self, frame: pl.DataFrame
+    ) -> tuple[labels.LabelCells | None, np.ndarray | None]:
+        label, weight = (
+            None if (position := self.layout.column_with(role)) is None else frame[str(position)]
+            for role in ("label", "weight")
+        )
+        if self.mode is ReadMode.PREDICT:
+            if label is not None and not self.layout.has_header:
+                labels.check_unused(label, self._features)
+            label = weight = None
+        if self._decimal_comma:
+            columns = [frame[str(position)] for position in self._numbers]
+            numbers.reject_thousands_points(
+                [*columns, *(c for c in (label, weight) if c is not None)]
+            )
+        return (
+            None if label is None else labels.LabelCells.of(label, self._decimal_comma),
+            None if weight is None else numbers.required(weight, "weight", self._decimal_comma),
+        )
 
     def _category_terms(self, frame: pl.DataFrame, is_clean: bool) -> dict[int, HashedFeatures]:
         texts = frame if is_clean else cells.categories(frame[list(map(str, self._categories))])
+        if self._dates:
+            texts = texts.with_columns(pl.col(*map(str, self._dates)).str.strip_suffix(MIDNIGHT))
 
         def term(position: int, hashes: np.ndarray) -> HashedFeatures:
             def names(rows: np.ndarray) -> pl.Series:
@@ -142,13 +225,13 @@ class TableHasher:
                 ". The column was taken as numeric for its fractional values: mend the cell or "
                 f"leave it empty, or train {self._anew}with {self._flag('category', position)}"
             )
-        numbers = cells.numbers(column, what, remedy)
+        floats = numbers.optional(column, what, remedy, self._decimal_comma)
         if self.layout.roles[position] == "bucket":
-            reject_rows(np.isinf(numbers), numbers, "has the value {}, which no bucket holds")
-            return hashing.bucketize(numbers, name, self._seeds[position])
-        hashes = np.broadcast_to(self._empty_hashes[position], numbers.shape)
+            reject_rows(np.isinf(floats), floats, "has the value {}, which no bucket holds")
+            return hashing.bucketize(floats, name, self._seeds[position])
+        hashes = np.broadcast_to(self._empty_hashes[position], floats.shape)
         return HashedFeatures(
-            hashes, numbers, lambda rows: pl.repeat(name, len(rows), eager=True), ~np.isnan(numbers)
+            hashes, floats, lambda rows: pl.repeat(name, len(rows), eager=True), ~np.isnan(floats)
         )
 
     def _check_integers(self, frame: pl.DataFrame, chunk: Chunk) -> None:
@@ -161,7 +244,7 @@ class TableHasher:
         }
         if found := [(row, position) for position, row in rows.items() if row is not None]:
             row, position = min(found)
-            cell = frame[str(position)].cast(pl.String)[row].strip()[: limits.MAX_QUOTED_CHARACTERS]
+            cell = frame[str(position)].cast(pl.String)[row].strip()[:MAX_QUOTED_CHARACTERS]
             message = (
                 f"{chunk.locations.describe(row)} has {cell} in column "
                 f"{self.layout.display_name(position)!r}, which was taken as a category since its "
@@ -176,7 +259,7 @@ class TableHasher:
             warnings.warn(message, stacklevel=2)
 
     def _flag(self, role: str, position: int) -> str:
-        return f"--{role} {shlex.quote(str(self.layout.display_name(position)))} ({role}=)"
+        return inference.flag(role, self.layout.display_name(position))
 
     def _name(self, position: int) -> str:
         return self.layout.names[position] if self.layout.has_header else f"column {position}"

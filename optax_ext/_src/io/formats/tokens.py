@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import limits
 from optax_ext._src.io.chunks import SourceLocations
+from optax_ext._src.scoring.hashes import MAX_TABLE_SIZE
+from optax_ext._src.scoring.spelling import MAX_QUOTED_CHARACTERS
 from optax_ext._src.sparse.rows import RowError
 
 BLOCK_BYTES = 2**22  # Tokens take many times their text, and are scanned many times.
-_MAX_TABLE_SIZE = 2**30
 _DECIDING_DIGITS = 30  # 2³⁰ divides 10³⁰, so only a number's last 30 digits decide its index.
 _UINT64_DIGITS = 20
 
@@ -39,19 +39,25 @@ def drop(
 
 def fold_indices(names: pl.Series) -> pl.Series:
     """Returns each name of digits modulo 2³⁰, and null for any other."""
-    numbers = names.cast(pl.UInt64, strict=False) % _MAX_TABLE_SIZE
+    numbers = names.cast(pl.UInt64, strict=False) % MAX_TABLE_SIZE
     # The cast takes a plus sign and fails on 21 digits. Both are rare, and a pattern is slow.
     unusual = (names.str.starts_with("+") | (names.str.len_bytes() >= _UINT64_DIGITS)).arg_true()
     if len(unusual):
         digits = names.gather(unusual).str.extract("^([0-9]+)$").str.tail(_DECIDING_DIGITS)
         numbers.scatter(
-            unusual, pl.select(pl.lit(digits).cast(pl.Int128) % _MAX_TABLE_SIZE).to_series()
+            unusual, pl.select(pl.lit(digits).cast(pl.Int128) % MAX_TABLE_SIZE).to_series()
         )
     return numbers
+
+
+def check_single_labels(labels: pl.Series) -> None:
+    for row in labels.str.contains("[,:]").arg_true():
+        label = labels[row][:MAX_QUOTED_CHARACTERS]
+        raise RowError(row, f"has {label!r} as its label, which is a feature or several labels")
 
 
 def reject(bad: pl.Series, tokens: pl.Series, offsets: np.ndarray, reason: str) -> None:
     """Raises for the first bad token, which it quotes."""
     for position in bad.arg_true()[:1]:
         row = int(offsets.searchsorted(position, "right")) - 1
-        raise RowError(row, f"has {tokens[position][: limits.MAX_QUOTED_CHARACTERS]!r}, {reason}")
+        raise RowError(row, f"has {tokens[position][:MAX_QUOTED_CHARACTERS]!r}, {reason}")

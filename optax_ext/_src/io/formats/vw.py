@@ -1,59 +1,38 @@
 """Vowpal Wabbit's text format: `label weight base 'tag |namespace:scale name:value ... |...`."""
 
-import collections
-import math
 import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from optax_ext._src.io import limits
 from optax_ext._src.io.byte_scan import BytePositions
 from optax_ext._src.io.chunks import Chunk, LazyChunks, SourceLocations
-from optax_ext._src.io.features import cells, hashing
+from optax_ext._src.io.features import hashing, numbers, ragged
 from optax_ext._src.io.features.column_roles import format_names
 from optax_ext._src.io.features.hashing import HashedFeatures
+from optax_ext._src.io.features.labels import LabelCells
+from optax_ext._src.io.features.ragged import Group
 from optax_ext._src.io.features.schema import ReadMode
 from optax_ext._src.io.features.spec import Features, named
 from optax_ext._src.io.formats import tokens
+from optax_ext._src.scoring.hashes import NAMESPACE_SEED
 from optax_ext._src.sparse import internal
-from optax_ext._src.sparse.duplicates import ranges, rows_of_entries
 from optax_ext._src.sparse.rows import RowError, reject_rows
 
-MAX_CHUNK_FEATURES = 2**22  # In a chunk, unless one row has more. Crosses multiply a block's.
-_NAMESPACE_SEED = 1  # Not a name's, or `|a b` and `|b a` would be one feature.
-_MAX_COUNT = 1e18  # Fits in an int64.
+_STARTS_AS_A_NUMBER = r"^[-+]?\.?[0-9]"
 
 
 class _Prefixes(NamedTuple):
     """What stands before each line's first bar."""
 
-    y: np.ndarray | None
+    labels: pl.Series | None  # Null in a row that has none.
     weights: np.ndarray | None
     base_margins: np.ndarray  # Even if all are 0, so that every block runs the same machine code.
     tags: pl.Series
 
     def of_rows(self, part: slice) -> "_Prefixes":
         return _Prefixes._make(None if field is None else field[part] for field in self)
-
-
-class _Group(NamedTuple):
-    """Some features of each line."""
-
-    term: HashedFeatures
-    offsets: np.ndarray
-
-    def only(self, kept: np.ndarray) -> "_Group":
-        positions = np.flatnonzero(kept)
-        return _Group(self.term.take(positions), positions.searchsorted(self.offsets))
-
-    def of_rows(self, part: slice) -> "_Group":
-        offsets = self.offsets[part.start : part.stop + 1]
-        if len(offsets) == len(self.offsets):
-            return self
-        return _Group(self.term.take(np.arange(offsets[0], offsets[-1])), offsets - offsets[0])
 
 
 def chunks(
@@ -80,13 +59,18 @@ def chunks(
         )
         crosses = sorted({tuple(sorted(map(str, cross))) for cross in features.cross})
         groups = {name: all_features.only(are_in(name)) for cross in crosses for name in cross}
-        counts = np.diff(uncrossed.offsets) + sum(_cross_sizes(cross, groups) for cross in crosses)
-        limits.check_row_features(np.minimum(counts, _MAX_COUNT).astype(np.int64))
+        counts = np.diff(uncrossed.offsets) + sum(
+            ragged.cross_sizes(cross, groups) for cross in crosses
+        )
+        ragged.check_counts(counts)
     if first_line == 1 and mode in (ReadMode.READ, ReadMode.LEARN):
         _warn_of_unseen(features, namespaces, source, len(lines))
-    for part in _row_slices(counts):
+    for part in ragged.row_slices(counts):
         part_groups = {name: group.of_rows(part) for name, group in groups.items()}
-        found = [uncrossed.of_rows(part), *(_expand_cross(cross, part_groups) for cross in crosses)]
+        found = [
+            uncrossed.of_rows(part),
+            *(ragged.expand_cross(cross, part_groups) for cross in crosses),
+        ]
         yield _chunk(found, prefixes.of_rows(part), locations.cut(part), features.num_features)
 
 
@@ -102,26 +86,24 @@ def _parse_prefixes(prefixes: pl.Series, mode: ReadMode) -> _Prefixes:
     # The last word is the tag if it starts with a quote or touches the bar.
     tag = r"(?:^| )(?:'(\S*)\s*|(\S+))$"
     quoted, touching = prefixes.str.extract_groups(tag).struct.unnest()
-    numbers = prefixes.str.replace(tag, "").str.extract_all(r"\S+")
-    for row in (numbers.list.len() > 3).arg_true():
+    fields = prefixes.str.replace(tag, "").str.extract_all(r"\S+")
+    for row in (fields.list.len() > 3).arg_true():
         raise RowError(row, "has more than a label, a weight, a base and a tag before the first |")
-    label, weight, base = (numbers.list.get(position, null_on_oob=True) for position in range(3))
+    label, weight, base = (fields.list.get(position, null_on_oob=True) for position in range(3))
 
     def optional(column: pl.Series, what: str, default: int) -> np.ndarray:
         if column.null_count() == len(column):
             return np.full(len(column), default, float)
-        return cells.required_numbers(column.fill_null(str(default)), what)
+        return numbers.required(column.fill_null(str(default)), what)
 
-    y = weights = None
+    labels = weights = None
     if mode.needs_label or (mode is ReadMode.READ and label.null_count() < len(label)):
-        for row in label.is_null().arg_true():
-            hint = ": a word that touches the | is a tag" if touching[row] else ""
-            raise RowError(row, f"has no label{hint}")
-        y, weights = cells.required_numbers(label, "label"), optional(weight, "weight", 1)
-    return _Prefixes(y, weights, optional(base, "base margin", 0), quoted.fill_null(touching))
+        tokens.check_single_labels(label)
+        labels, weights = label, optional(weight, "weight", 1)
+    return _Prefixes(labels, weights, optional(base, "base margin", 0), quoted.fill_null(touching))
 
 
-def _parse_features(bodies: pl.Series, has_values: bool) -> tuple[_Group, pl.Series, np.ndarray]:
+def _parse_features(bodies: pl.Series, has_values: bool) -> tuple[Group, pl.Series, np.ndarray]:
     """Returns every feature, and the name and size of each namespace that is opened."""
     all_tokens, offsets = tokens.split("|" + bodies)
     opens = all_tokens.str.starts_with("|")
@@ -139,24 +121,29 @@ def _parse_features(bodies: pl.Series, has_values: bool) -> tuple[_Group, pl.Ser
 
     frame = pl.DataFrame({"name": names, "number": tokens.fold_indices(names)})
     hashes = frame.select(pl.col("number").fill_null(hashing.xxh3(pl.col("name"))))["number"]
-    shifts = hashing.hashes_of(namespaces, _NAMESPACE_SEED) * (namespaces != "").to_numpy()
+    shifts = hashing.hashes_of(namespaces, NAMESPACE_SEED) * (namespaces != "").to_numpy()
 
     def feature_names(position: np.ndarray) -> pl.Series:
         spaces = namespaces.gather(sizes.cumsum().searchsorted(position, "right"))
         return (spaces + "^").replace("^", "") + names.gather(position)
 
     term = HashedFeatures(hashes.to_numpy() + np.repeat(shifts, sizes), values, feature_names)
-    return _Group(term, offsets), namespaces, sizes
+    return Group(term, offsets), namespaces, sizes
 
 
 def _parse_values(all_tokens: pl.Series, offsets: np.ndarray) -> tuple[pl.Series, np.ndarray]:
     names, texts = all_tokens.str.splitn(":", 2).struct.unnest()
     values = texts.cast(pl.Float64, strict=False)
-    reason = "but a colon is followed by a number such as -1234.5. Write a category as name=text"
-    tokens.reject(values.is_null() & texts.is_not_null(), all_tokens, offsets, reason)
-    numbers = values.fill_null(1).to_numpy()
-    reject_rows(~np.isfinite(numbers), numbers, "has the value {}, which is not finite", offsets)
-    return names, numbers
+    is_text = values.is_null() & texts.is_not_null()
+    if is_text.any():
+        # Vowpal Wabbit would read the 12 of `12:30` as the value, and drop the rest.
+        is_malformed = texts.str.contains(_STARTS_AS_A_NUMBER) | all_tokens.str.starts_with("|")
+        reason = "whose value is not a number such as -1234.5. Write a category as name=text"
+        tokens.reject(is_text & is_malformed, all_tokens, offsets, reason)
+        names = all_tokens.zip_with(is_text, names)  # `city:Rio` is one feature, with the value 1.
+    floats = values.fill_null(1).to_numpy()
+    reject_rows(~np.isfinite(floats), floats, "has the value {}, which is not finite", offsets)
+    return names, floats
 
 
 def _number_anonymous_features(names: pl.Series, sizes: np.ndarray) -> pl.Series:
@@ -165,62 +152,23 @@ def _number_anonymous_features(names: pl.Series, sizes: np.ndarray) -> pl.Series
     if not len(anonymous):
         return names
     namespace = sizes.cumsum().searchsorted(anonymous, "right")
-    numbers = np.arange(len(anonymous)) - namespace.searchsorted(namespace)
-    return names.scatter(anonymous, pl.Series(numbers).cast(pl.String))
-
-
-def _cross_sizes(cross: tuple[str, ...], groups: dict[str, _Group]) -> np.ndarray:
-    """Returns how many features `_expand_cross` gives each row, in floats, which do not wrap."""
-    count = np.ones(1)
-    for name, times in collections.Counter(cross).items():
-        length = np.diff(groups[name].offsets).astype(float)
-        count = count * math.prod((length + k) / (k + 1) for k in range(times))
-    return np.rint(count)
-
-
-def _expand_cross(cross: tuple[str, ...], groups: dict[str, _Group]) -> _Group:
-    """Returns every combination of one feature a namespace. Within one, order does not count."""
-    rows = np.flatnonzero(_cross_sizes(cross, groups))
-    chosen: list[np.ndarray] = []
-    for position, name in enumerate(cross):
-        offsets = groups[name].offsets
-        starts = chosen[-1] if position and name == cross[position - 1] else offsets[rows]
-        lengths = offsets[rows + 1] - starts
-        chosen = [*(np.repeat(earlier, lengths) for earlier in chosen), ranges(starts, lengths)]
-        rows = np.repeat(rows, lengths)
-    parts = [
-        groups[name].term.take(positions) for name, positions in zip(cross, chosen, strict=True)
-    ]
-    return _Group(hashing.cross_features(parts), rows.searchsorted(np.arange(len(offsets))))
-
-
-def _row_slices(counts: np.ndarray) -> Iterator[slice]:
-    start, totals = 0, np.concatenate([[0], counts.cumsum()])
-    while start < len(counts):
-        last_fitting = int(totals.searchsorted(totals[start] + MAX_CHUNK_FEATURES, "right")) - 1
-        stop = max(last_fitting, start + 1)
-        yield slice(start, stop)
-        start = stop
+    ranks = np.arange(len(anonymous)) - namespace.searchsorted(namespace)
+    return names.scatter(anonymous, pl.Series(ranks).cast(pl.String))
 
 
 def _chunk(
-    groups: list[_Group], prefixes: _Prefixes, locations: SourceLocations, num_features: int
+    groups: list[Group], prefixes: _Prefixes, locations: SourceLocations, num_features: int
 ) -> Chunk:
-    terms = [group.term for group in groups]
-    indices = terms[0].indices(num_features)
-    values = terms[0].values
-    offsets = groups[0].offsets
-    if len(groups) > 1:
-        rows_of = np.concatenate([rows_of_entries(group.offsets) for group in groups])
-        order = rows_of.argsort(kind="stable")
-        offsets = np.sum([g.offsets for g in groups], axis=0)
-        indices = np.concatenate([term.indices(num_features) for term in terms])[order]
-        if values is not None:
-            values = np.concatenate([np.asarray(term.values) for term in terms])[order]
-    y, weights, base_margins, tags = prefixes
+    labels, weights, base_margins, tags = prefixes
     with locations.annotate_errors():
-        rows = internal.from_csr(internal.CSR(indices, values, offsets), y, weights, base_margins)
-    return Chunk(internal.mark_hashed(rows, num_features), locations, terms, tags)
+        rows = internal.from_csr(ragged.join(groups, num_features), None, weights, base_margins)
+    return Chunk(
+        internal.mark_hashed(rows, num_features),
+        locations,
+        terms=[group.term for group in groups],
+        ids=tags.to_frame("tag"),
+        labels=None if labels is None else LabelCells.of_some_rows(labels),
+    )
 
 
 def _warn_of_unseen(features: Features, namespaces: pl.Series, source: str, lines: int) -> None:

@@ -21,12 +21,12 @@ from optax_ext._src.io.model.model import OPTIMIZERS, Model, PartialBatch
 from optax_ext._src.io.sources import Dialect
 from optax_ext._src.rules.rule import Clock
 from optax_ext._src.sparse import internal
-from optax_ext._src.sparse.columns import ColumnSpec, NumericColumns
+from optax_ext._src.sparse.columns import ColumnSpec, Items, NumericColumns
 from optax_ext._src.sparse.factory import linear_learner
 from optax_ext._src.sparse.learner import LinearLearner
 from optax_ext._src.sparse.state import LearnerState, Statistics, join, map_features, split
 
-VERSION = 2
+VERSION = 3
 _FORMAT_1_DEFAULTS = {"normalize": False, "numeric": None, "inferred": ()}
 _MAX_COMPARED_FEATURES = 2**20  # At a time, which bounds the temporary arrays.
 Tensors = dict[str, np.ndarray]
@@ -42,7 +42,7 @@ class _Record(NamedTuple):
         return record and {key: getattr(record, key) for key in self.keys}
 
     def read(self, stored: Any) -> Any:
-        """Returns the record. A key that format 1 lacks takes the field's default."""
+        """Returns the record. A key that an earlier format lacks takes the field's default."""
         if stored is None:
             return None
         return self.type(**{key: _as_tuples(stored[key]) for key in self.keys if key in stored})
@@ -53,10 +53,14 @@ def _as_tuples(value: Any) -> Any:
 
 
 _FEATURES = _Record(
-    Features, ("label", "weight", "ignore", "numeric", "bucket", "category", "cross", "bits")
+    Features,
+    (
+        *("label", "weight", "ignore", "numeric", "bucket", "category", "cross", "bits"),
+        *("text", "dates", "positive", "negative"),
+    ),
 )
 _COLUMN_SPEC = _Record(ColumnSpec, ("indices", "crosses"))
-_DIALECT = _Record(Dialect, ("format", "header", "separator", "quoting"))
+_DIALECT = _Record(Dialect, ("format", "header", "separator", "quoting", "encoding"))
 _LAYOUT = _Record(ColumnRoles, ("names", "roles", "crosses", "has_header"))
 _STATISTICS = _Record(Statistics, ("scales", "crosses", "columns", "labels"))
 
@@ -227,6 +231,8 @@ def _write_partial_batch(batch: PartialBatch, spec: ColumnSpec | None) -> dict[s
     }
     if spec and (numeric := internal.numeric_columns(batch.rows)):
         stored |= {"numbers": numeric.numbers, "features": numeric.indices}
+        if numeric.items:
+            stored |= {"items": numeric.items.indices, "item_offsets": numeric.items.offsets}
     return stored
 
 
@@ -241,5 +247,6 @@ def _read_partial_batch(
     )
     numeric = None
     if spec and "numbers" in stored:
-        numeric = NumericColumns(spec, numbers=stored["numbers"], indices=stored["features"])
+        items = Items(stored["items"], stored["item_offsets"]) if "items" in stored else None
+        numeric = NumericColumns(spec, stored["numbers"], stored["features"], items)
     return PartialBatch(internal.mark_hashed(rows, num_features, numeric), _read_state(stored))

@@ -1,7 +1,7 @@
 """A learner and its state, with all that is needed to read more rows alike."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from jax import Array
 
 from optax_ext._src.first_order.adagrad import Adagrad, adagrad
 from optax_ext._src.first_order.sgd import Sgd, sgd
+from optax_ext._src.io.features import labels
 from optax_ext._src.io.features.schema import COLUMN_SETTINGS, ReadMode, Schema
-from optax_ext._src.io.features.spec import Features
+from optax_ext._src.io.features.spec import Column, Features
 from optax_ext._src.io.reader import Reader
 from optax_ext._src.io.sources import Dialect, Source
 from optax_ext._src.online import fobos, ftrl, rda, truncation
-from optax_ext._src.sparse import internal
+from optax_ext._src.sparse import internal, retuning
 from optax_ext._src.sparse.learner import LinearLearner
 from optax_ext._src.sparse.rows import SparseRows
 from optax_ext._src.sparse.state import LearnerState, join, map_features, split
@@ -137,6 +138,8 @@ class Model:
             "batch_size": learner.batch_size,
             "bits": self.features.bits,
             "header": self._dialect.header,
+            "positive": self.features.positive,
+            "negative": self.features.negative,
             **self._schema.settings(self.features),
         }
 
@@ -148,13 +151,13 @@ class Model:
         settings = self.settings
         hyperparameters = internal.hyperparameters(self.learner)
         for name, given in expected.items():
-            if name not in settings:
-                raise ValueError(
-                    f"The model has no {name}: its optimizer is {settings['optimizer']}."
-                )
+            self._check_has_setting(name, settings)
             if name in hyperparameters:
                 with np.errstate(over="ignore"):
                     given = to_python(np.asarray(given).astype(hyperparameters[name].dtype))
+            elif name == "positive":
+                if labels.key_of(str(given)) == labels.key_of(settings[name] or "1"):
+                    continue
             elif name in COLUMN_SETTINGS:
                 given = self._schema.resolve(name, given)
                 if name == "numeric":  # The inferred ones need not be repeated.
@@ -164,6 +167,32 @@ class Model:
                     f"{name} is {expected[name]!r}, which contradicts the model's "
                     f"{settings[name]!r}. Leave it out, as the model remembers it, or train anew."
                 )
+
+    def _check_has_setting(self, name: str, settings: Mapping[str, Any]) -> None:
+        if name not in settings:
+            optimizer = self.settings["optimizer"]
+            raise ValueError(f"The model has no {name}: its optimizer is {optimizer}.")
+
+    def _retuned(self, changes: Mapping[str, Any]) -> "Model":
+        """Returns the model that goes on with these hyperparameters."""
+        if not changes:
+            return self
+        optimizer = OPTIMIZERS.get(internal.rule_type(self.learner))
+        if optimizer is None or internal.has_schedule(self.learner):
+            raise ValueError("A rule or a schedule of your own is code, which cannot be retuned.")
+        old = internal.hyperparameters(self.learner)
+        for name in changes:
+            if name not in old and name in self.settings:
+                raise ValueError(f"The model's {name} cannot change. Leave it out, or train anew.")
+            self._check_has_setting(name, old)
+        learner, state = retuning.retune(
+            self.learner, self.state, optimizer.factory(**old | dict(changes))
+        )
+        new = internal.hyperparameters(learner)
+        if all(np.array_equal(old[name], new[name]) for name in old):
+            return self
+        # An unfinished batch stays as it was learnt, under the old settings.
+        return dataclasses.replace(self, learner=learner, state=state, _partial_batch=None)
 
     def pick(self, index: int) -> "Model":
         """Returns one model of a sweep."""
@@ -201,9 +230,13 @@ class Model:
         format: str | None = None,
         separator: str | None = None,
         quoting: bool | None = None,
+        encoding: str | None = None,
+        ids: Sequence[Column] = (),
     ) -> Reader:
-        dialect = Dialect(format, self._dialect.header, separator, quoting)
-        return Reader(source, self.features, mode, dialect, self._schema, self._dialect)
+        dialect = Dialect(format, self._dialect.header, separator, quoting, encoding)
+        known = self._schema, self._dialect
+        is_binary = internal.loss(self.learner).binary
+        return Reader(source, self.features, mode, dialect, *known, is_binary=is_binary, ids=ids)
 
 
 def to_python(array: Any) -> Any:

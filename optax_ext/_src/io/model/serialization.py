@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -14,10 +13,8 @@ import safetensors.numpy
 from optax_ext._src.io import outputs
 from optax_ext._src.io.model import format_v1
 from optax_ext._src.io.model.model import Model, Origin
-from optax_ext._src.io.outputs import Target
-
-# The only key of the metadata, since safetensors writes several in a random order.
-_KEY = "optax-ext"
+from optax_ext._src.io.outputs import MODEL_KEY, Target
+from optax_ext._src.scoring.export_format import checksum
 
 
 def save(model: Model, path: Target) -> None:
@@ -47,9 +44,13 @@ def write(model: Model, path: Target) -> None:
     outputs.check_model_target(path)
     check_no_lost_update(model, path)
     tensors, settings = format_v1.to_tensors(model._single())
-    header = {"format_version": format_v1.VERSION, "sha256": _digest(tensors, settings), **settings}
+    header = {
+        "format_version": format_v1.VERSION,
+        "sha256": checksum(tensors, settings),
+        **settings,
+    }
     with outputs.atomic_write(path) as write_bytes:
-        write_bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
+        write_bytes(safetensors.numpy.save(tensors, {MODEL_KEY: json.dumps(header)}))
     if model._origin and model._origin.path == Path(path).resolve():
         model._origin.checksums.add(header["sha256"])
 
@@ -63,7 +64,7 @@ def check_no_lost_update(model: Model, target: Target) -> None:
         contextlib.suppress(safetensors.SafetensorError),
         safetensors.safe_open(path, "numpy") as file,
     ):
-        if json.loads(file.metadata()[_KEY])["sha256"] not in origin.checksums:
+        if json.loads(file.metadata()[MODEL_KEY])["sha256"] not in origin.checksums:
             raise ValueError(
                 f"Another run has saved {target} since this model was loaded from it, and its rows "
                 "would be lost. Resume from the file as it is now, or save to another."
@@ -77,6 +78,11 @@ def load(path: Target) -> Model:
     """
     if Path(path).is_fifo() or Path(path).is_char_device():
         raise ValueError(f"A model is opened from a regular file, which {path} is not.")
+    if outputs.is_export(Path(path)):
+        raise ValueError(
+            f"{path} is an export, which only optax_ext.scoring.Scorer opens. Name the model that "
+            "train saved."
+        )
     is_ours = outputs.is_model(Path(path))
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -85,7 +91,7 @@ def load(path: Target) -> Model:
     except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
         fault = "cut short or damaged" if is_ours else "not an optax-ext model, or is cut short"
         raise ValueError(f"{path} is {fault}: {error}.") from None
-    if (sha256 := settings.pop("sha256", None)) != _digest(tensors, settings):
+    if (sha256 := settings.pop("sha256", None)) != checksum(tensors, settings):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
     try:
         model = format_v1.from_tensors(tensors, settings)
@@ -101,9 +107,9 @@ def as_model(model: Model | Target) -> Model:
 
 
 def _settings(metadata: dict[str, str], path: Target) -> dict[str, Any]:
-    if _KEY not in metadata:
+    if MODEL_KEY not in metadata:
         raise ValueError(f"{path} is a safetensors file, but not an optax-ext model.")
-    settings = dict(json.loads(metadata[_KEY]))
+    settings = dict(json.loads(metadata[MODEL_KEY]))
     if (version := settings.pop("format_version", None)) is None:
         raise ValueError(f"{path} is damaged: it has no format version.")
     if version not in range(1, format_v1.VERSION + 1):
@@ -112,12 +118,3 @@ def _settings(metadata: dict[str, str], path: Target) -> dict[str, Any]:
             f"{format_v1.VERSION}: upgrade it."
         )
     return settings
-
-
-def _digest(tensors: format_v1.Tensors, settings: dict[str, Any]) -> str:
-    """Returns the checksum. Safetensors notices a missing byte, but not a changed one."""
-    digest = hashlib.sha256(json.dumps(settings).encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()

@@ -1,0 +1,94 @@
+"""A table's cells as numbers, however they are written."""
+
+import numpy as np
+import polars as pl
+
+from optax_ext._src.io.features import cells
+from optax_ext._src.scoring import spelling
+from optax_ext._src.scoring.spelling import DECIMAL_COMMA, GROUPED_DIGITS
+from optax_ext._src.sparse.rows import RowError
+
+_WORDS = dict.fromkeys(spelling.MISSING_MARKERS) | spelling.BOOLEANS
+
+
+def parse(column: pl.Series, decimal_comma: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the column as floats, with NaN for missing cells and text, and a mask of the text.
+
+    `1,234` is a fraction with `decimal_comma`, and otherwise text, since it could be either.
+    """
+    is_text = np.zeros(len(column), bool)
+    if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+        return column.cast(pl.Float64).to_numpy(), is_text
+    text = column.cast(pl.String)
+    floats = text.cast(pl.Float64, strict=False)
+    if floats.null_count() > text.null_count() + (text == "").sum():
+        word = text.str.strip_chars().str.to_lowercase().replace(_WORDS)
+        floats = word.cast(pl.Float64, strict=False)
+        if floats.null_count() > word.null_count():
+            floats = _in_plain_style(word, decimal_comma).cast(pl.Float64, strict=False)
+        is_text = (floats.is_null() & word.is_not_null()).to_numpy()
+    return floats.to_numpy(), is_text
+
+
+def _in_plain_style(text: pl.Series, decimal_comma: bool) -> pl.Series:
+    cell = pl.first()
+    has_comma = cell.str.contains(DECIMAL_COMMA.pattern)
+    is_grouped = cell.str.contains(GROUPED_DIGITS.pattern)
+    plain = (
+        pl.when(has_comma & (~is_grouped | decimal_comma))
+        .then(cell.str.replace_many(DECIMAL_COMMA.replacements))
+        .when(is_grouped & ~has_comma)
+        .then(cell.str.replace_many(GROUPED_DIGITS.replacements))
+        .otherwise(cell)
+    )
+    return text.to_frame("cell").select(plain).to_series()
+
+
+def have_decimal_commas(column: pl.Series) -> pl.Series:
+    """Returns which cells are numbers whose comma cannot be a thousands separator."""
+    text = column.cast(pl.String).str.strip_chars().fill_null("")
+    return text.str.contains(DECIMAL_COMMA.pattern) & ~text.str.contains(GROUPED_DIGITS.pattern)
+
+
+def reject_text(column: pl.Series, is_text: np.ndarray, what: str, remedy: str = "") -> None:
+    """Raises for the first cell that is text. `what` names such a cell."""
+    for row in np.flatnonzero(is_text)[:1].tolist():
+        fault = "which is not a number such as -1234.5"
+        if not parse(column[row : row + 1], decimal_comma=True)[1][0]:
+            fault = (
+                "whose comma could mark decimals or thousands: save the numbers with decimal "
+                "points and no thousands separators"
+            )
+        raise RowError(row, f"has {cells.quoted(column, row)} as {what}, {fault}{remedy}")
+
+
+def reject_missing(is_missing: np.ndarray, what: str) -> None:
+    for row in np.flatnonzero(is_missing)[:1].tolist():
+        raise RowError(row, f"has no {what}: the cell is empty, NaN or marked as missing")
+
+
+def reject_thousands_points(columns: list[pl.Series]) -> None:
+    """Rejects `1.234` in numeric columns that also hold decimal commas."""
+    for column in columns:
+        rows = column.str.strip_chars().str.contains(spelling.THOUSANDS_POINT).arg_true()
+        if len(rows) and any(have_decimal_commas(other).any() for other in columns):
+            raise RowError(
+                rows[0],
+                f"has {cells.quoted(column, rows[0])} beside numbers with decimal commas, so its "
+                "point could mark decimals or thousands: save them without thousands separators",
+            )
+
+
+def optional(
+    column: pl.Series, what: str, remedy: str = "", decimal_comma: bool = False
+) -> np.ndarray:
+    """Returns the column as floats, with NaN for a missing cell."""
+    floats, is_text = parse(column, decimal_comma)
+    reject_text(column, is_text, what, remedy)
+    return floats
+
+
+def required(column: pl.Series, what: str, decimal_comma: bool = False) -> np.ndarray:
+    floats = optional(column, f"its {what}", decimal_comma=decimal_comma)
+    reject_missing(np.isnan(floats), what)
+    return floats

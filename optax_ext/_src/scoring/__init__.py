@@ -1,0 +1,1 @@
+"""Scores rows with an exported model. Nothing here imports JAX or Polars."""

@@ -1,0 +1,1 @@
+from ._src.scoring.scorer import Scorer as Scorer
