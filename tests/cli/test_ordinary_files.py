@@ -110,6 +110,7 @@ def test_free_text_is_pointed_out_and_then_learnt_by_its_words(command):
     assert "train with --text review" in command("train", "reviews.csv")[1]
     assert "Train with --ignore id" in command("train", "log.csv")[1]
     summary = json.loads(command("train", "reviews.csv", "--text", "review", "--json")[1])
+    assert summary["loss"] == ox.io.train("reviews.csv", None, ox.io.Features(text="review")).loss
     assert (summary["auc"] > 0.99, summary["looks_like_text"]) == (True, [])
 
 

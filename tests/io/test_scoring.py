@@ -91,7 +91,7 @@ def test_every_kind_of_cell(seed, bits, options, tmp_path):
 
 
 SPELLINGS = st.lists(
-    st.sampled_from([*"019.,-+eE a\xa0\x1c'", "00", "234", "NaN", "True", "u\u0308", "na"]),
+    st.sampled_from([*"019.,-+eE a$%\xa0\x1c'", "00", "234", "NaN", "True", "u\u0308", "na"]),
     max_size=6,
 ).map("".join)
 

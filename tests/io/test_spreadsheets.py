@@ -71,6 +71,8 @@ def test_rows_above_a_header_are_never_dropped(read):
         LOCAL.replace("1234,125", "1\u202f234,125"),
         LOCAL.replace("-0,25", "-2,5E-01"),
         LOCAL.replace(";", "\t"),
+        CLEAN.replace("1.5", "$1.50").replace("-0.25", "-$0.25"),
+        LOCAL.replace("1,5", "1,50\xa0€").replace("-0,25", "-25,0 %"),
         "sep=|\n" + CLEAN.replace(",", "|"),
         CLEAN.replace("1234.125", '"1,234.125"'),
         CLEAN.replace("1234.125", "1'234.125"),

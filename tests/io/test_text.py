@@ -98,6 +98,11 @@ def test_an_unknown_encoding_is_refused(encoding, read):
         read(b"", encoding=encoding)
 
 
+def test_utf16_without_a_byte_order_mark_needs_its_order(read):
+    with pytest.raises(ValueError, match=r"log\.csv cannot be decoded.*utf-16-le"):
+        read(TABLE.encode("utf-16-le"), encoding="utf-16")
+
+
 def test_a_model_reads_unicode_and_the_encoding_that_it_was_given(tmp_path):
     table = "label,city\n" + "1,Москва\n0,Казань\n" * 10
     for encoding in ("cp1251", "utf-8", "utf-16"):

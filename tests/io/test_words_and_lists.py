@@ -114,7 +114,7 @@ def test_words_beside_numbers_are_learnt_as_columns_of_their_own_would_be():
     flags = {w: pl.when(pl.col("t").str.contains(w)).then(pl.lit("on")) for w in "abcdefg"}
     wide = frame.with_columns(**flags).drop("t")
     expected = ox.io.predict(ox.io.train(wide), wide)
-    found = ox.io.predict(ox.io.train(frame, None, ox.io.Features(text="t")), frame)
+    found = ox.io.predict(ox.io.train(frame, ox.ftrl(0.1), ox.io.Features(text="t")), frame)
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 

@@ -95,7 +95,7 @@ def train(
     no_intercept: Annotated[bool, switch("--no-intercept", "Learn none.")] = False,
     no_normalize: Annotated[bool, switch("--no-normalize", "Learn from raw values.")] = False,
     optimizer: Annotated[optimizers.Method | None, option("Default ftrl.")] = None,
-    learning_rate: Annotated[str | None, option("The step size. Default 0.1.", "X")] = None,
+    learning_rate: Annotated[str | None, option("Default 0.1; ftrl on text, 0.2.", "X")] = None,
     beta: Annotated[str | None, option("Damps the first steps of ftrl. Default 1.", "X")] = None,
     l1: Annotated[str | None, option("For the whole stream in ftrl, else for a step.", "X")] = None,
     l2: Annotated[str | None, option("Likewise. Both are 0 by default.", "X")] = None,
@@ -134,7 +134,7 @@ def train(
     options |= _reading_options(format, separator, quoting, encoding)
     _load_library()
     if resume is None:
-        method = optimizers.build(settings.pop("optimizer", "ftrl"), numbers, grid)
+        method = optimizers.build(settings.pop("optimizer", "ftrl"), numbers, grid, "text" in given)
         features = ox.io.Features(**{n: settings.pop(n) for n in _FEATURES if n in settings})
         num_models = len(grid) or None
         trained = ox.io.train(files, method, features, num_models=num_models, **settings, **options)

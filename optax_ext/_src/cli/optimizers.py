@@ -10,6 +10,7 @@ import optax_ext as ox
 
 _MAX_SWEEP_SETTINGS = 1024
 _DEFAULTS = {"learning_rate": 0.1, "l1": 0.0}
+_FTRL_TEXT_DEFAULTS = _DEFAULTS | {"learning_rate": 0.2}  # As in `ox.io.train`.
 _HYPERPARAMETERS = ("learning_rate", "beta", "l1", "l2", "threshold", "every", "rho")
 
 Method = enum.StrEnum(
@@ -47,12 +48,15 @@ def sweep_grid(given: dict[str, list[float]]) -> list[dict[str, float]]:
     return [dict(zip(lists, values, strict=True)) for values in grid]
 
 
-def build(method: str, given: dict[str, list[float]], grid: list[dict[str, float]]) -> Any:
+def build(
+    method: str, given: dict[str, list[float]], grid: list[dict[str, float]], has_text: bool
+) -> Any:
     """Returns the optimizer. A flag that it would not use is an error, and is never ignored."""
     factory = getattr(ox, method)
     parameters = inspect.signature(factory).parameters
+    defaults = _FTRL_TEXT_DEFAULTS if has_text and method == "ftrl" else _DEFAULTS
     settings: dict[str, Any] = {
-        name: value for name, value in _DEFAULTS.items() if name in parameters
+        name: value for name, value in defaults.items() if name in parameters
     }
     for name, values in given.items():
         if name not in parameters:

@@ -42,7 +42,7 @@ def blocks(
     Unicode is read in `code_page`, by default Windows-1252.
     """
     name, line, rest = name_of(path), 1, b""
-    pieces = _as_utf8(_pieces(path, min(size, BLOCK_BYTES), on_bytes), encoding, code_page)
+    pieces = _as_utf8(_pieces(path, min(size, BLOCK_BYTES), on_bytes), name, encoding, code_page)
     for piece in _with_last_newline(pieces):
         block, rest = _whole_lines(rest + piece)
         block = block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
@@ -79,7 +79,7 @@ def _pieces(path: Path, size: int, on_bytes: Callable[[int], Any]) -> Iterator[b
 
 
 def _as_utf8(
-    pieces: Iterator[bytes], encoding: str | None, code_page: str | None
+    pieces: Iterator[bytes], name: str, encoding: str | None, code_page: str | None
 ) -> Iterator[bytes]:
     for piece in pieces:
         if encoding is None and is_ascii(piece):  # It does not tell the encoding yet.
@@ -87,7 +87,11 @@ def _as_utf8(
             continue
         encoding = encoding or _detect_encoding(piece, code_page)
         texts = codecs.iterdecode(itertools.chain([piece], pieces), encoding, _AS_ZERO_BYTE)
-        yield from map(str.encode, texts)
+        try:
+            yield from map(str.encode, texts)
+        except UnicodeError as error:  # UTF-16 or UTF-32 that does not show its byte order.
+            remedy = "Give --encoding (encoding=) a byte order, as in utf-16-le"
+            raise ValueError(f"{name} cannot be decoded: {error}. {remedy}.") from None
 
 
 def _detect_encoding(piece: bytes, code_page: str | None) -> str:

@@ -25,7 +25,9 @@ from optax_ext._src.online.ftrl import ftrl
 from optax_ext._src.sparse import internal, losses
 from optax_ext._src.sparse.factory import linear_learner
 
-_DEFAULT_LEARNING_RATE = 0.1  # As in the command.
+# As in the command. A word is rarer than a category, and bench/free_text.py set its rate.
+_DEFAULT_LEARNING_RATE = 0.1
+_TEXT_LEARNING_RATE = 0.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,10 +109,11 @@ def train(
     """Trains a linear model in bounded memory. It is what `optax-ext train` calls.
 
     The arguments up to `encoding` are as in `ox.io.read`, but a column with fractional values is
-    numeric unless `features` says otherwise. `optimizer`, by default `ox.ftrl(0.1)`, and those
-    from `loss` to `num_models` are as in `ox.linear_learner`. A bad row, or a step that is not
-    finite, raises `ValueError`, which names the file and the line. Paths to write are checked
-    first: a model replaces only a model, and predictions only predictions.
+    numeric unless `features` says otherwise. `optimizer` and those from `loss` to `num_models` are
+    as in `ox.linear_learner`. The default is `ox.ftrl(0.1)`, or `ox.ftrl(0.2)` with text columns.
+    A bad row, or a step that is not finite, raises `ValueError`, which names the file and the
+    line. Paths to write are checked first: a model replaces only a model, and predictions only
+    predictions.
 
     Args:
         normalize: Learns in standard units, so that those of the columns and of a regression's
@@ -137,8 +140,9 @@ def train(
     dialect = Dialect(format, header, separator, quoting, encoding)
     is_binary = losses.resolve(loss).binary
     reader = Reader(source, features, ReadMode.LEARN, dialect, infers=True, is_binary=is_binary)
+    rate = _TEXT_LEARNING_RATE if reader.features.text else _DEFAULT_LEARNING_RATE
     learner = linear_learner(
-        ftrl(_DEFAULT_LEARNING_RATE) if optimizer is None else optimizer,
+        ftrl(rate) if optimizer is None else optimizer,
         reader.finder.features.num_features,
         loss=loss,
         intercept=intercept,

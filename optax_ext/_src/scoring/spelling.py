@@ -4,6 +4,7 @@
 hashed, so it may never change. The patterns mean the same to Python and to Polars.
 """
 
+import contextlib
 import datetime
 import decimal
 import math
@@ -47,6 +48,8 @@ GROUPED_DIGITS = NumberStyle(
     rf"^[-+]?{_LEADING_GROUP}(?:[,{_GROUP_MARKS}][0-9]{{3}})+(?:\.[0-9]+)?$",
     dict.fromkeys("," + _GROUP_MARKS, ""),
 )
+# Patterns and their replacements, which take off a currency sign and divide a percentage by 100.
+UNITS = ((r"\s?[$€£¥₹]$|^[$€£¥₹]\s?", ""), (r"^-[$€£¥₹]\s?", "-"), (r"\s?%$", "e-2"))
 THOUSANDS_POINT = rf"^[-+]?{_LEADING_GROUP}\.[0-9]{{3}}$"  # Where commas are decimal marks.
 
 # Unicode's White_Space, which Polars strips. Python's `strip` takes four control codes as well.
@@ -91,8 +94,12 @@ def number(value: Any) -> float:
     text = str(value).strip().lower()
     if text in MISSING_MARKERS:
         return math.nan
+    with contextlib.suppress(ValueError):
+        return float(BOOLEANS.get(text, text))
+    for pattern, replacement in UNITS:
+        text = re.sub(pattern, replacement, text, count=1)
     styles = [style for style in (DECIMAL_COMMA, GROUPED_DIGITS) if re.match(style.pattern, text)]
     if len(styles) == 1:
         for old, new in styles[0].replacements.items():
             text = text.replace(old, new)
-    return float(BOOLEANS.get(text, text))
+    return float(text)

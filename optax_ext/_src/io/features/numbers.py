@@ -30,6 +30,12 @@ def parse(column: pl.Series, decimal_comma: bool = False) -> tuple[np.ndarray, n
     return floats.to_numpy(), is_text
 
 
+def _without_units(text: pl.Series) -> pl.Series:
+    for pattern, replacement in spelling.UNITS:
+        text = text.str.replace(pattern, replacement)
+    return text
+
+
 def _in_plain_style(text: pl.Series, decimal_comma: bool) -> pl.Series:
     cell = pl.first()
     has_comma = cell.str.contains(DECIMAL_COMMA.pattern)
@@ -41,12 +47,12 @@ def _in_plain_style(text: pl.Series, decimal_comma: bool) -> pl.Series:
         .then(cell.str.replace_many(GROUPED_DIGITS.replacements))
         .otherwise(cell)
     )
-    return text.to_frame("cell").select(plain).to_series()
+    return _without_units(text).to_frame("cell").select(plain).to_series()
 
 
 def have_decimal_commas(column: pl.Series) -> pl.Series:
     """Returns which cells are numbers whose comma cannot be a thousands separator."""
-    text = column.cast(pl.String).str.strip_chars().fill_null("")
+    text = _without_units(column.cast(pl.String).str.strip_chars().fill_null(""))
     return text.str.contains(DECIMAL_COMMA.pattern) & ~text.str.contains(GROUPED_DIGITS.pattern)
 
 
@@ -70,7 +76,9 @@ def reject_missing(is_missing: np.ndarray, what: str) -> None:
 def reject_thousands_points(columns: list[pl.Series]) -> None:
     """Rejects `1.234` in numeric columns that also hold decimal commas."""
     for column in columns:
-        rows = column.str.strip_chars().str.contains(spelling.THOUSANDS_POINT).arg_true()
+        rows = column.str.contains(".", literal=True).arg_true()
+        texts = _without_units(column.gather(rows).str.strip_chars())
+        rows = rows.filter(texts.str.contains(spelling.THOUSANDS_POINT))
         if len(rows) and any(have_decimal_commas(other).any() for other in columns):
             raise RowError(
                 rows[0],
