@@ -83,6 +83,7 @@ nav:
       - files.md
       - normalization.md
       - saved_models.md
+      - serving.md
   - With other libraries:
       - estimators.md
       - model_libraries.md
@@ -109,6 +110,7 @@ nav:
           - api/embeddings.md
           - api/models.md
           - api/io.md
+          - api/scoring.md
           - api/estimators.md
   - Development:
       - new_method.md

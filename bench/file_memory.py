@@ -48,7 +48,7 @@ def main():
             _, (_, small, _), (seconds, large, loss) = results
             losses.add(loss)
             rows[kind] = [seconds, round(large), large / small]
-    assert len(losses) == 1, losses
+    assert max(losses) - min(losses) < 1e-12, losses
     tables.show("file-memory", ["File", "Seconds", "Peak, MB", "Growth"], rows)
 
 

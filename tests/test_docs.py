@@ -19,7 +19,7 @@ PAGES = {
 }
 API = [name for name in PAGES if name.startswith("docs/api/")]
 WRITTEN = [name for name in PAGES if name not in API]
-MODULES = ox, ox.estimators, ox.io, ox.models
+MODULES = ox, ox.estimators, ox.io, ox.models, ox.scoring
 EXPORTS = [f"{each.__name__}.{name}" for each in MODULES for name in each.__all__]
 
 
