@@ -137,6 +137,15 @@ def test_ids_can_be_joined_and_stay_text(requests, command):
     assert "id names the column 'key'" in command("predict", "model", "log.csv", "--id", "key")[0]
 
 
+def test_without_a_header_an_id_has_its_position_in_training(command):
+    Path("train.csv").write_text("1,first,a\n0,second,b\n")
+    Path("new.csv").write_text("third,a\n")
+    command("train", "train.csv", "--no-header", "--label", 0, "--ignore", 1, "--save", "model")
+    assert command("predict", "model", "new.csv", "--id", 1)[1].startswith(
+        "1,prediction\nthird,0.5"
+    )
+
+
 def test_scores_with_ids_replace_only_scores(requests, command):
     flags = "predict", "model", "log.csv", "--id", "id", "--predictions"
     assert [command(*flags, "scores.csv")[0] for _ in range(2)] == [0, 0]

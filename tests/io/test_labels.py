@@ -82,7 +82,8 @@ def test_words_are_classes_in_every_format(tmp_path):
         ("2 4", None, "--positive"),
         ("f m", None, "line 3 .*--positive"),
         ("ham spam", "spma", "line 3 has the label 'spam', but the positive class is 'spma'"),
-        ("spam NaN", "spam", "line 3 has no label"),
+        ("spam NA ham", "spam", "line 3 has no label"),
+        ("spam ?", "spam", "line 3 has no label"),
     ],
 )
 def test_labels_in_doubt_are_explained(labels, flag, message, block, tmp_path):

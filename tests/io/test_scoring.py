@@ -136,6 +136,9 @@ def test_libsvm_and_vowpal_wabbit(normalize, tmp_path):
     features = ox.io.Features(ignore="i", cross=["u:i", "u:u"])
     model = ox.io.train(path, ox.ftrl(0.01), features, normalize=normalize)
     assert_agrees(model, path, rows, tmp_path, base_margins=0.5)
+    for namespace in ({"c": "New York"}, {"c": "12ab"}, {"c": "nan"}, [None], "a"):
+        with pytest.raises(ValueError, match="The row has"):
+            scorer_of(model, tmp_path).predict({"u": namespace})
 
 
 @pytest.mark.parametrize("name", ["version_1", "version_1_raw", "version_2"])

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from reading import entries
+from reading import entries, small_blocks
 
 import optax_ext as ox
 
@@ -57,6 +57,11 @@ def test_a_title_is_found_with_no_name_to_go_by(name, read):
 def test_rows_above_a_header_are_never_dropped(read):
     with pytest.raises(ValueError, match="numeric names the column 'price'"):
         read("1,a,2\n0,b,3\n" + CLEAN, **PRICE)
+    for table in ("y,a,b\n1,x,2\n0,y,3\n\n", "label,site\n1,a\n0,b\n"):
+        with pytest.raises(
+            ValueError, match=r"numeric names the column 'price'|line 4 has 3 cells"
+        ):
+            read(table + CLEAN, **PRICE)
     with pytest.raises(ValueError, match="line 2 has 3 cells"):  # As R writes its row names.
         read("label,site\n7,1,a\n8,0,b\n")
 
@@ -95,7 +100,8 @@ def test_decimal_commas_are_inferred_and_reach_weights_and_rates(save):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (LOCAL + "1;a;1.234\n", "line 6 has '1.234' beside numbers with decimal commas"),
+        (LOCAL + "1;a;1.234\n", "line 6 has '1.234' in a table that also has '1,5'"),
+        ("label;x\n1;1,200\n0;5,678.5\n", "line 2 has '1,200' in a table that also has '5,678.5'"),
         (CLEAN + '1,a,"1,234"\n', "line 6 has '1,234' .* could mark decimals or thousands"),
         (LOCAL.replace(";", "\t"), "'price' has '1,5', which could be .*--numeric price"),
     ],
@@ -103,6 +109,11 @@ def test_decimal_commas_are_inferred_and_reach_weights_and_rates(save):
 def test_an_ambiguous_number_is_named(content, message, save):
     with pytest.raises(ValueError, match=message):
         ox.io.train(save(content))
+
+
+def test_a_thousands_point_is_doubted_in_any_later_block(read):
+    with small_blocks(1), pytest.raises(ValueError, match=r"line 42 has '1\.200' in a table"):
+        read("label\tprice\n1\t0,5\n" + "0\t950\n" * 39 + "1\t1.200\n", **PRICE)
 
 
 def test_a_category_keeps_its_comma(read):

@@ -85,6 +85,7 @@ def test_any_other_encoding_is_named(encoding, read):
         b"label,x\n1,a\n" + "0,東京\n".encode("shift_jis")[:-2] + b"\x81\n",
         "label,x\n1,a\n0,".encode("utf-16") + b"\x00\xd8a\x00\n\x00",
         "label,x\n1,é\n0,é".encode()[:-1],
+        "label,x\r1,São\r".encode() + b"0,caf\xe9\r",
     ],
 )
 def test_a_byte_that_cannot_be_decoded_is_named_by_line_and_flag(content, block, read):
@@ -103,15 +104,20 @@ def test_utf16_without_a_byte_order_mark_needs_its_order(read):
         read(TABLE.encode("utf-16-le"), encoding="utf-16")
 
 
-def test_a_model_reads_unicode_and_the_encoding_that_it_was_given(tmp_path):
-    table = "label,city\n" + "1,Москва\n0,Казань\n" * 10
-    for encoding in ("cp1251", "utf-8", "utf-16"):
-        (tmp_path / f"{encoding}.csv").write_bytes(table.encode(encoding))
-    ox.io.train(tmp_path / "cp1251.csv", encoding="cp1251", save=tmp_path / "model")
-    expected = ox.io.predict(ox.io.train(tmp_path / "utf-8.csv"), tmp_path / "utf-8.csv")
-    assert expected[0] > 0.5 > expected[1]
-    for path in tmp_path.glob("*.csv"):
-        assert ox.io.predict(tmp_path / "model", path).tolist() == expected.tolist()
+@pytest.mark.parametrize("encoding", ["gbk", "iso2022_jp", "utf-16-le"])
+def test_a_model_remembers_its_encoding_in_every_format(encoding, tmp_path):
+    table = "label,sex\n" + "1,女\n0,男\n" * 10  # In GBK, the first row is also valid UTF-8.
+    plain, log, other = (tmp_path / name for name in ("plain.csv", "log.csv", "log.tsv"))
+    plain.write_bytes(table.encode())
+    log.write_bytes(table.encode(encoding))
+    other.write_bytes(table.replace(",", "\t").encode(encoding))
+    model = ox.io.train(log, encoding=encoding, holdout=other)
+    assert model.holdout.auc == 1
+    expected = ox.io.predict(ox.io.train(plain), plain).tolist()
+    assert ox.io.predict(model, other).tolist() == expected
+    assert ox.io.predict(model, plain, encoding="utf-8").tolist() == expected
+    with pytest.raises(ValueError, match=f"reads as utf-8, but the model's files were {encoding}"):
+        ox.io.predict(model, plain)
 
 
 @pytest.mark.parametrize("suffix", list(PACKERS)[1:])

@@ -74,7 +74,7 @@ def test_each_item_of_a_list_is_the_category_that_it_would_be_alone(tmp_path):
 
 def test_lists_of_measurements_are_refused():
     for library in (pl, pd):
-        frame = library.DataFrame({"label": [1], "embedding": [[0.5, 0.25]]})
+        frame = library.DataFrame({"label": [1], "embedding": [[0.5, 1.0 if library is pl else 1]]})
         with pytest.raises(ValueError, match=r"'embedding' has lists of fractions.*--category"):
             ox.io.train(frame)
 
@@ -160,6 +160,23 @@ def test_a_time_is_hashed_as_python_writes_it(unit, zone):
     as_pandas = pd.DataFrame(frame.to_dict(as_series=False))
     assert rows_of(frame) == rows_of(texts) == rows_of(as_pandas)
     assert rows_of(frame.select(pl.concat_list("at"))) == rows_of(texts.select("at"))
+
+
+def test_infinite_times_and_pandas_own_types_have_their_csv_text():
+    ends = pl.DataFrame({"day": [2**31 - 1, 1], "at": [1 - 2**63, None], "label": [0, 1]})
+    ends = ends.cast({"day": pl.Date, "at": pl.Datetime("us")})
+    texts = ends.with_columns(
+        day=pl.Series(["infinity", "1970-01-02"]), at=pl.Series(["-infinity", ""])
+    )
+    assert_same(ox.io.train(ends).state, ox.io.train(texts).state)
+    frame = pd.DataFrame(
+        {
+            "age": pd.cut([5, 50], [0, 18, 99]),
+            "month": pd.period_range("2024-01", "2024-02", freq="M"),
+        }
+    )
+    assert rows_of(frame) == rows_of(pl.read_csv(frame.to_csv(index=False).encode()))
+    assert rows_of(pl.DataFrame({"t": [[1.0, 2.5]]}), text="t") == [having("t", "1", "2", "5")]
 
 
 def test_dates_that_pandas_parsed_are_the_dates_of_the_file(tmp_path):

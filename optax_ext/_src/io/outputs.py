@@ -119,7 +119,8 @@ def check_predictions_target(
     rows = [line.split(b"\t") for line in lines]
     if header and lines[:1] == header.splitlines():
         text = (line.decode(errors="replace") + "\n" for line in lines[1:])
-        rows = [[cell.encode() for cell in row[-num_models:]] for row in csv.reader(text)]
+        with contextlib.suppress(csv.Error):  # For a huge cell. The file is then kept.
+            rows = [[cell.encode() for cell in row[-num_models:]] for row in csv.reader(text)]
         if not rows:
             return
     if not _are_predictions(rows, num_models, may_have_tags):

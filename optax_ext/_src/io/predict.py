@@ -124,7 +124,7 @@ def predict(
         format: As in `read`. Where neither it nor an extension tells, it is the model's.
         separator: As in `read`. For a file in the model's format, the default is the model's.
         quoting: Likewise.
-        encoding: As in `read`. For text that is not Unicode, the default is the model's.
+        encoding: As in `read`. The default is the one that the model was given, if any.
         progress: Shows a bar on standard error.
 
     Example:

@@ -52,15 +52,17 @@ class Reader:
         known, defaults = known or Schema(), defaults or Dialect()
         self._frame = source if dataframe.is_frame(source) else None
         if self._frame is not None:
-            if dialect not in (Dialect(header=defaults.header, quoting=on) for on in (True, None)):
+            layout = dataclasses.replace(dialect, encoding=None)  # Held-out rows get the run's.
+            if layout not in (Dialect(header=defaults.header, quoting=on) for on in (True, None)):
                 raise ValueError(
-                    "format, header, separator, quoting and encoding are for files, not a frame."
+                    "format, header, separator and quoting are for files, not a frame."
                 )
             known.check_kind("table", "The frame")
         self._files = [] if self._frame is not None else sources.files(source, dialect, defaults)
         for file in self._files:
             known.check_kind(file.dialect.kind, file.name)
             sources.check_features(file, features)
+        self.encoding = dialect.encoding  # As it was given.
         self.paths = [file.path for file in self._files]
         self.kinds = {file.dialect.kind for file in self._files} or {"table"}
         schema = known._replace(kinds=tuple(sorted({*known.kinds, *self.kinds})))

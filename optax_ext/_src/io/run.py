@@ -137,7 +137,7 @@ class Run:
         if self.holdout is None:
             return None
         model = self._model()
-        reader = model._reader(self.holdout, ReadMode.EVALUATE)
+        reader = model._reader(self.holdout, ReadMode.EVALUATE, encoding=self.reader.encoding)
         reader.check_rereadable("Held-out rows are checked before training and scored after it")
         self._check_no_input_overwritten(reader)
         return predict.score(model, reader, progress)

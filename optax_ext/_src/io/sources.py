@@ -71,12 +71,10 @@ class File(NamedTuple):
     path: Path
     dialect: Dialect  # With its format.
     size: int | None  # None for a pipe, which can be read only once.
-    # Whether the dialect's encoding is a model's, and so is only for text that is not Unicode.
-    inherits_encoding: bool
+    inherits_encoding: bool  # From a model.
 
     def text_blocks(self, size: int, on_bytes: Callable[[int], Any]) -> Iterator[tuple[int, bytes]]:
-        given = None if self.inherits_encoding else self.dialect.encoding
-        return text.blocks(self.path, size, on_bytes, given, code_page=self.dialect.encoding)
+        return text.blocks(self.path, size, on_bytes, self.dialect.encoding, self.inherits_encoding)
 
     @property
     def name(self) -> str:
@@ -128,12 +126,10 @@ def _file(path: Path, given: Dialect, defaults: Dialect) -> File:
         raise ValueError(f"Parquet is read from its end, so {name} must be a plain file.")
     if given.separator and format not in _SEPARATORS:
         raise ValueError(f"{name} is in the format {format}: leave out separator.")
-    if given.encoding and format == "parquet":
-        raise ValueError(f"{name} is Parquet, whose text is always UTF-8: leave out encoding.")
+    encoding = given.encoding or defaults.encoding
     defaults = defaults if format == defaults.format else Dialect()
     quoting = defaults.quoting if given.quoting is None else given.quoting
     separator = given.separator or defaults.separator
-    encoding = given.encoding or defaults.encoding
     dialect = Dialect(str(format), bool(given.header), separator, bool(quoting), encoding)
     return File(path, dialect, size, inherits_encoding=given.encoding is None)
 

@@ -20,6 +20,7 @@ _LOOK_AHEAD_BYTES = 2**16
 STANDARD_INPUT = Path("-")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _DETECTED_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+_THROUGH_NON_ASCII = re.compile(rb"[\x00-\x7f]*+[^\r\n]*[\r\n]?")
 # What cannot be decoded becomes a zero byte, which no text holds, so that its line can be named.
 _AS_ZERO_BYTE = "optax-ext.zero"
 codecs.register_error(_AS_ZERO_BYTE, lambda error: ("\0", error.end))
@@ -34,16 +35,18 @@ def blocks(
     size: int,
     on_bytes: Callable[[int], Any],
     encoding: str | None = None,
-    code_page: str | None = None,
+    is_inherited: bool = False,
 ) -> Iterator[tuple[int, bytes]]:
     """Yields each block's first line number and its UTF-8, in which every line ends in `\\n`.
 
-    `on_bytes` is called with the number of bytes newly read. Without `encoding`, text that is not
-    Unicode is read in `code_page`, by default Windows-1252.
+    `on_bytes` is called with the number of bytes newly read. An encoding that `is_inherited` is a
+    model's, which this file may not share.
     """
     name, line, rest = name_of(path), 1, b""
-    pieces = _as_utf8(_pieces(path, min(size, BLOCK_BYTES), on_bytes), name, encoding, code_page)
-    for piece in _with_last_newline(pieces):
+    pieces = _pieces(path, min(size, BLOCK_BYTES), on_bytes)
+    if encoding and is_inherited:
+        pieces = _unless_unicode(pieces, name, encoding)
+    for piece in _with_last_newline(_as_utf8(pieces, name, encoding)):
         block, rest = _whole_lines(rest + piece)
         block = block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
         _check_length(block, name, line)
@@ -78,14 +81,13 @@ def _pieces(path: Path, size: int, on_bytes: Callable[[int], Any]) -> Iterator[b
             yield piece
 
 
-def _as_utf8(
-    pieces: Iterator[bytes], name: str, encoding: str | None, code_page: str | None
-) -> Iterator[bytes]:
+def _as_utf8(pieces: Iterator[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
     for piece in pieces:
         if encoding is None and is_ascii(piece):  # It does not tell the encoding yet.
             yield piece
             continue
-        encoding = encoding or _detect_encoding(piece, code_page)
+        # By the first line beyond ASCII, or a stray byte would garble a whole file of UTF-8.
+        encoding = encoding or _detect(next(_THROUGH_NON_ASCII.finditer(piece))[0]) or "utf-8"
         texts = codecs.iterdecode(itertools.chain([piece], pieces), encoding, _AS_ZERO_BYTE)
         try:
             yield from map(str.encode, texts)
@@ -94,16 +96,27 @@ def _as_utf8(
             raise ValueError(f"{name} cannot be decoded: {error}. {remedy}.") from None
 
 
-def _detect_encoding(piece: bytes, code_page: str | None) -> str:
+def _detect(sample: bytes) -> str | None:
     import chardet  # Only here, since it takes a tenth of a second.
 
-    # Up to the first line beyond ASCII, or a stray byte would garble a whole file of UTF-8.
-    sample = next(re.finditer(rb"[\x00-\x7f]*+.*\n?", piece))[0]
     found = chardet.detect(
         sample, max_bytes=len(sample), include_encodings=_DETECTED_ENCODINGS, compat_names=False
     )["encoding"]
-    # A byte order mark is removed later, since this piece need not be the file's first.
-    return {"cp1252": code_page, "utf-8-sig": "utf-8"}.get(found or "") or found or "utf-8"
+    return found and found.removesuffix("-sig")  # `blocks` removes the mark.
+
+
+def _unless_unicode(pieces: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    for piece in pieces:
+        if is_ascii(piece):
+            yield piece
+            continue
+        found = _detect(piece) or ""
+        if found.startswith("utf") and not codecs.lookup(encoding).name.startswith(found):
+            raise ValueError(
+                f"{name} reads as {found}, but the model's files were {encoding}. Say which it is "
+                "with --encoding (encoding=)."
+            )
+        yield from itertools.chain([piece], pieces)
 
 
 def _with_last_newline(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest as xxh3
 
 from optax_ext._src.scoring import hashes, spelling, words
@@ -13,6 +15,12 @@ from optax_ext._src.scoring.spelling import LIST_TYPES
 
 Row = Mapping[Any, Any]
 _MAX_CACHED_LAYOUTS = 64
+# What a line in Vowpal Wabbit's format can hold.
+_is_name = re.compile(r"[^ \t\n:|]+").fullmatch
+_is_number = re.compile(
+    r"(?i)[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf|infinity)"
+).fullmatch
+_is_text_value = re.compile(rf"(?!{spelling.STARTS_AS_A_NUMBER})[^ \t\n|]*").fullmatch
 
 
 def _cell_text(value: Any) -> str:
@@ -20,9 +28,11 @@ def _cell_text(value: Any) -> str:
         return spelling.category_text(value)
     if type(value) is int:
         return str(value)
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]").item()
     if spelling.is_missing(value):
         return ""
-    if not isinstance(value, spelling.TYPES_WITH_TEXT):
+    if not spelling.has_text(type(value)):
         raise ValueError("it is not text, a number, a time or a list of those")
     return spelling.category_text(str(value))
 
@@ -73,7 +83,7 @@ def _number(value: Any) -> float:
     try:
         number = value if type(value) is float else spelling.number(value)
     except (ValueError, OverflowError):
-        raise ValueError("it is not a number such as -1234.5") from None
+        raise ValueError("it is not a number, or its comma could mark thousands") from None
     if math.isinf(number):
         raise ValueError("it is not finite")
     return number
@@ -182,20 +192,12 @@ class VwRows:
         found = []
         for key, value in pairs:
             name = str(key)
-            if not name or ":" in name or "|" in name or " " in name:
-                raise _bad_value(
-                    space, key, ValueError("a name cannot be empty or hold : | or a space")
-                )
-            if isinstance(value, str) and not _is_float(value):
+            if key is None or not _is_name(name):
+                raise _bad_value(space, key, ValueError("a name is one word, without : or |"))
+            if isinstance(value, str) and not _is_number(value):
+                if not _is_text_value(value):
+                    raise _bad_value(key, value, ValueError("it is neither a number nor one word"))
                 name, value = f"{name}:{value}", 1
             own = int(name) % hashes.MAX_TABLE_SIZE if _is_digits(name) else xxh3(name.encode())
             found.append((own + shift, _value(key, value)))
         return found
-
-
-def _is_float(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True

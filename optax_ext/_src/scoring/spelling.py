@@ -25,8 +25,9 @@ CANONICAL_SPELLINGS = {
 SCIENTIFIC = r"^-?[0-9](?:\.[0-9]{1,20})?[eE][+-][0-9]{1,3}$"
 WHOLE_DECIMAL = r"^(-?[0-9]+)\.0+$"
 LIST_TYPES = (list, tuple, set, frozenset, np.ndarray)
-TYPES_WITH_TEXT = (str, numbers.Number, np.bool_, datetime.date, datetime.time)
+_TYPES_WITH_TEXT = (str, numbers.Number, np.bool_, datetime.date, datetime.time)
 MAX_QUOTED_CHARACTERS = 60  # Of a cell, in an error message.
+STARTS_AS_A_NUMBER = r"^[-+]?\.?[0-9]"  # In Vowpal Wabbit's format, such a value is no text.
 MIDNIGHT = " 00:00:00"
 # In lower case. Among categories these may be real names, such as Namibia's.
 MISSING_MARKERS = ("", "nan", "na", "n/a", "#n/a", "null", "none", r"\n")
@@ -48,9 +49,10 @@ GROUPED_DIGITS = NumberStyle(
     rf"^[-+]?{_LEADING_GROUP}(?:[,{_GROUP_MARKS}][0-9]{{3}})+(?:\.[0-9]+)?$",
     dict.fromkeys("," + _GROUP_MARKS, ""),
 )
+_CURRENCY = "[$€£¥₹]"
 # Patterns and their replacements, which take off a currency sign and divide a percentage by 100.
-UNITS = ((r"\s?[$€£¥₹]$|^[$€£¥₹]\s?", ""), (r"^-[$€£¥₹]\s?", "-"), (r"\s?%$", "e-2"))
-THOUSANDS_POINT = rf"^[-+]?{_LEADING_GROUP}\.[0-9]{{3}}$"  # Where commas are decimal marks.
+UNITS = ((rf"\s?{_CURRENCY}$|^{_CURRENCY}\s?", ""), (rf"^-{_CURRENCY}\s?", "-"), (r"\s?%$", "e-2"))
+ONE_GROUP = rf"^[-+]?{_LEADING_GROUP}[.,][0-9]{{3}}$"  # Its mark could be of either kind.
 
 # Unicode's White_Space, which Polars strips. Python's `strip` takes four control codes as well.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
@@ -79,6 +81,11 @@ def category_text(text: str) -> str:
         text = written_out(text) if _is_scientific(text) else text
         text = whole[1] if (whole := _as_whole_decimal(text)) else text
     return CANONICAL_SPELLINGS.get(text, text)
+
+
+def has_text(kind: type) -> bool:
+    """Returns whether a CSV file would hold such a value as its `str`."""
+    return issubclass(kind, _TYPES_WITH_TEXT) or kind.__name__ in ("Interval", "Period", "UUID")
 
 
 def is_missing(value: Any) -> bool:

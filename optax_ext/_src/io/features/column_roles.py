@@ -114,14 +114,21 @@ def unnamed(features: Features, layout: ColumnRoles) -> list[int]:
     ]
 
 
-def with_ids(layout: ColumnRoles, ids: Sequence[Column], source: str) -> ColumnRoles:
-    found = [layout.positions(column) for column in ids]
-    for column, matches in zip(ids, found, strict=True):
-        if not matches:
+def with_ids(
+    layout: ColumnRoles, trained: ColumnRoles, ids: Sequence[Column], source: str
+) -> ColumnRoles:
+    """Finds each id by its header. Without one, a position is that in the `trained` table."""
+    found = []
+    for column in ids:
+        names = [canonical(str(column))]
+        if not layout.has_header:
+            names = [trained.names[position] for position in trained.positions(column)]
+        if not names or names[0] not in layout.names:
             known = f"no header and {len(layout.names)} columns"
             known = f"the header {format_names(layout.names)}" if layout.has_header else known
             raise ValueError(f"id names the column {column!r}, but {source} has {known}.")
-    return layout._replace(ids=tuple(matches[0] for matches in found))
+        found.append(layout.names.index(names[0]))
+    return layout._replace(ids=tuple(found))
 
 
 def positions(column: Column, width: int, names: Sequence[str]) -> list[int]:

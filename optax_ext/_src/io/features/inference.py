@@ -111,9 +111,10 @@ def dates(sample: pl.DataFrame, columns: Sequence[int]) -> list[int]:
         column, dtype = pl.col(str(position)), sample[str(position)].dtype
         if isinstance(dtype, pl.Datetime) and dtype.time_zone is None:
             checks.append((column.dt.time() == pl.time(0)).all() & column.is_not_null().any())
-        elif dtype in (pl.String, pl.Date):
-            text = column.cast(pl.String)
-            checks.append(text.str.contains(_DATE).all() & (text != "").any())
+        elif dtype == pl.Date:
+            checks.append(column.is_not_null().any())
+        elif dtype == pl.String:
+            checks.append(column.str.contains(_DATE).all() & (column != "").any())
     return sorted(int(flag.name) for flag in sample.select(checks) if flag.item())
 
 
@@ -152,8 +153,9 @@ class FractionDetector:
         rows = np.flatnonzero(self._cache[slots] != hashes)
         unseen = column.gather(rows)
         fractions = rows[_are_fractional(numbers.parse(unseen, self._decimal_comma)[0])]
-        if len(fractions) and not self._decimal_comma:  # Elsewhere `1,5` is as likely a list.
-            fractions = fractions[~numbers.have_decimal_commas(column.gather(fractions)).to_numpy()]
+        if len(fractions):  # Among integers, `5%` is as likely a category, and `1,5` a list.
+            is_plain = f"^[^%$€£¥₹{'' if self._decimal_comma else ','}]*$"
+            fractions = fractions[column.gather(fractions).cast(pl.String).str.contains(is_plain)]
         if len(fractions):
             return int(fractions[0])
         self._cache[slots[rows]] = hashes[rows]

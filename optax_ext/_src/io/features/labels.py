@@ -16,6 +16,7 @@ _YES_AND_NO = {"yes": 1.0, "no": 0.0}
 # The positive class first. Among numbers that is the larger, as in scikit-learn.
 _WORD_PAIRS = (("yes", "no"), ("y", "n"), ("t", "f"))
 _NUMBER_PAIR = ("2", "1")
+_UNKNOWN = {*spelling.MISSING_MARKERS, "?"} - {"none"}  # That may be a class.
 _MAX_LISTED_CLASSES = 5
 _FLAG = "--positive (positive=)"
 
@@ -50,20 +51,26 @@ class LabelCells(NamedTuple):
 
 
 def key_of(label: str) -> Key:
+    """Returns the label's number or its word, which is empty if it is missing."""
     word = spelling.canonical(label)
+    if word in _UNKNOWN:
+        return ""
     try:
         number = spelling.number(word)
     except ValueError:
         return _YES_AND_NO.get(word, word)
-    # "None" may be a class, though among numbers it marks a missing one.
-    return ("" if word == "nan" else word) if np.isnan(number) else number
+    return word if np.isnan(number) else number
 
 
 def is_label(text: str, features: Features) -> bool:
     """Returns whether this text is a number or a class that needs no flag, or one that is named."""
     classes = [features.positive, features.negative, *(word for p in _WORD_PAIRS for word in p)]
     key = key_of(text)
-    return isinstance(key, float) or key in [key_of(str(name)) for name in classes if name]
+    return (
+        isinstance(key, float)
+        or key == ""
+        or key in [key_of(str(name)) for name in classes if name]
+    )
 
 
 def check_unused(column: pl.Series, features: Features) -> None:
@@ -74,7 +81,7 @@ def check_unused(column: pl.Series, features: Features) -> None:
     if is_text.any():
         texts = column.cast(pl.String)
         words = texts.filter(is_text).unique()
-        known = [word for word in words if word.strip() == "?" or is_label(word, features)]
+        known = [word for word in words if is_label(word, features)]
         is_text = is_text & ~texts.is_in(known).fill_null(False).to_numpy()
         numbers.reject_text(column, is_text, "its label")
 
@@ -169,7 +176,9 @@ class LabelCoder:
                 fault += ". To predict the number itself, give --loss squared (loss=)"
             return RowError(row, fault)
         if self.positive is None:
-            return RowError(row, f"{start}. Name the positive class, of {names}, with {_FLAG}")
+            return RowError(
+                row, f"{start}. Name the positive class, of {names}, with {_FLAG} for a new model"
+            )
         return RowError(
             row,
             f"{start}, but the positive class is {self.positive!r} and the other is "

@@ -1,5 +1,7 @@
 """A table's cells as numbers, however they are written."""
 
+import itertools
+
 import numpy as np
 import polars as pl
 
@@ -73,18 +75,38 @@ def reject_missing(is_missing: np.ndarray, what: str) -> None:
         raise RowError(row, f"has no {what}: the cell is empty, NaN or marked as missing")
 
 
-def reject_thousands_points(columns: list[pl.Series]) -> None:
-    """Rejects `1.234` in numeric columns that also hold decimal commas."""
-    for column in columns:
-        rows = column.str.contains(".", literal=True).arg_true()
-        texts = _without_units(column.gather(rows).str.strip_chars())
-        rows = rows.filter(texts.str.contains(spelling.THOUSANDS_POINT))
-        if len(rows) and any(have_decimal_commas(other).any() for other in columns):
-            raise RowError(
-                rows[0],
-                f"has {cells.quoted(column, rows[0])} beside numbers with decimal commas, so its "
-                "point could mark decimals or thousands: save them without thousands separators",
-            )
+class MarkChecker:
+    """Rejects a cell such as `1.234` once other numbers show that its mark may not be decimal."""
+
+    def __init__(self, decimal_comma: bool) -> None:
+        self._decimal_comma = decimal_comma
+        self._doubted: dict[str, str] = {}  # A mark, and the cell that casts doubt on it.
+
+    def check(self, columns: list[pl.Series], has_commas: bool) -> None:
+        """`columns` hold a chunk's numbers. Without `has_commas` none of them has one."""
+        columns = [column for column in columns if column.dtype == pl.String]
+        for column in columns if has_commas else ():
+            texts, _ = _cells_with(",", column)
+            is_decimal = texts.str.contains(DECIMAL_COMMA.pattern)
+            is_grouped = texts.str.contains(GROUPED_DIGITS.pattern)
+            for cell in texts.filter(is_decimal & ~is_grouped)[:1]:
+                self._doubted.setdefault(".", cell)
+            for cell in texts.filter(is_grouped & ~is_decimal)[: self._decimal_comma]:
+                self._doubted.setdefault(",", cell)
+        for (mark, cell), column in itertools.product(list(self._doubted.items()), columns):
+            texts, rows = _cells_with(mark, column)
+            for row in rows.filter(texts.str.contains(spelling.ONE_GROUP))[:1]:
+                raise RowError(
+                    row,
+                    f"has {cells.quoted(column, row)} in a table that also has {cell!r}, so its "
+                    f"{mark!r} could mark decimals or thousands: save the numbers in one style, "
+                    "without thousands separators",
+                )
+
+
+def _cells_with(mark: str, column: pl.Series) -> tuple[pl.Series, pl.Series]:
+    rows = column.str.contains(mark, literal=True).arg_true()
+    return _without_units(column.gather(rows).str.strip_chars()), rows
 
 
 def optional(

@@ -162,7 +162,7 @@ class ColumnFinder:
         else:
             layout = self._by_name(self._known.layout, source, header)
         self.schema = self.schema.with_layout(layout)
-        return column_roles.with_ids(layout, self._ids, source)
+        return column_roles.with_ids(layout, self._known.layout or layout, self._ids, source)
 
     def infer(
         self, source: str, layout: ColumnRoles, sample: pl.DataFrame, decimal_comma: bool = False
@@ -229,8 +229,8 @@ class ColumnFinder:
         names = tuple(map(canonical, header))
         self._check_missing_columns(trained, source, names)
         learns = self.mode is ReadMode.LEARN
-        ids = [column_roles.positions(column, len(names), names) for column in self._ids]
-        if new := sorted(set(names) - {*self._known.roles, "", *(names[p[0]] for p in ids if p)}):
+        ids = (canonical(str(column)) for column in self._ids)
+        if new := sorted(set(names) - {*self._known.roles, "", *ids}):
             outcome = "learnt as categories" if learns else "left out"
             _warn(
                 f"{source} has columns that are new to the model, and {outcome}: "

@@ -103,8 +103,9 @@ def _chunks(
         with locations.annotate_errors():
             _reject_repeated_header(frame, header)
     is_clean = cells.are_clean(block.text, block.separator)
-    has_points = b"." in block.text or (block.separator == ";" and b"," in block.text)
-    yield from hasher.chunks(frame, locations, is_clean, has_points)
+    has_commas = (b'"' if block.separator == "," else b",") in block.text
+    has_points = b"." in block.text or (has_commas and block.separator == ";")
+    yield from hasher.chunks(frame, locations, is_clean, has_points, has_commas)
 
 
 def _reject_repeated_header(frame: pl.DataFrame, header: list[str]) -> None:

@@ -27,10 +27,13 @@ def find(block: Records, expected: set[str]) -> int:
     if not header:
         return 0
     if scores[header][0]:
-        follows_a_gap = block.lines[header] > block.lines[header - 1] + texts[header - 1].count(
-            "\n"
-        )
-        are_notes = follows_a_gap or max(map(len, lines[:header])) < len(lines[header])
+        wide = [index for index in range(header) if len(lines[index]) > 1]
+        end_of_notes = block.lines[header - 1] + texts[header - 1].count("\n")
+        if len(wide) > 1:  # They may be a table of their own, as in concatenated files.
+            are_notes = all(len(lines[i]) < len(lines[header]) and not scores[i][0] for i in wide)
+        else:
+            is_narrower = max(map(len, lines[:header])) < len(lines[header])
+            are_notes = is_narrower or block.lines[header] > end_of_notes
     else:
         is_table = np.array_equal(block.widths[header + 1 :][:1], block.widths[header:][:1])
         are_notes = is_table and not any(

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import datetime
 import itertools
 import os
 import re
@@ -18,7 +19,7 @@ from optax_ext._src.io.features import inference, times
 from optax_ext._src.io.features.column_roles import ColumnRoles
 from optax_ext._src.io.features.schema import ColumnFinder
 from optax_ext._src.io.formats.table_hasher import TableHasher
-from optax_ext._src.scoring.spelling import LIST_TYPES, TYPES_WITH_TEXT
+from optax_ext._src.scoring.spelling import LIST_TYPES, MIDNIGHT, has_text
 
 BLOCK_CELLS = 2**21
 _CELLS_IN_A_TEXT = 64  # What a cell of words, or a list, counts for in a block.
@@ -85,7 +86,9 @@ def _from_pandas(column: Any) -> pl.Series:
     items = _from_objects([item for cell in lists for item in cell])
     if items.dtype == pl.Object:
         return pl.Series(cells, dtype=pl.Object)
-    if all(isinstance(item, float | np.floating) for cell in lists for item in cell):
+    kinds = {type(item) for cell in lists for item in cell} - {type(None)}
+    is_float = [issubclass(kind, float | np.floating) for kind in kinds - {int}]
+    if is_float and all(is_float):
         items = items.cast(pl.Float64)
     ends = np.cumsum([0, *map(len, lists)]).tolist()
     flat = items.to_list()
@@ -102,7 +105,11 @@ def _from_objects(cells: list[Any]) -> pl.Series:
     kinds = set(map(type, cells)) - {type(None)}
     if kinds <= {str}:
         return pl.Series(cells, dtype=pl.String)
-    if all(issubclass(kind, TYPES_WITH_TEXT) for kind in kinds):
+    if all(issubclass(kind, datetime.datetime) for kind in kinds) and all(
+        str(cell).endswith(MIDNIGHT) for cell in cells if cell is not None
+    ):  # They may be dates.
+        return pl.Series(cells, dtype=pl.Datetime("us"))
+    if all(map(has_text, kinds)):
         return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
     return pl.Series(cells, dtype=pl.Object)
 
@@ -142,7 +149,7 @@ def _allow_offset_zones(path: Path) -> None:
     """Polars refuses a whole file for one column in a zone such as +05:30, unless this is set."""
     with path.open("rb") as file:
         schema = base64.b64decode(pl.read_parquet_metadata(file).get("ARROW:schema", ""))
-    if re.search(times.OFFSET_ZONE.encode(), schema):
+    if re.search(times.OFFSET_ZONE.encode() + b"\0", schema):  # Its strings end in a zero byte.
         os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
 
 

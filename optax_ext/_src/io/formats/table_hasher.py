@@ -31,6 +31,7 @@ class TableHasher:
         self._num_features = finder.features.num_features
         self._decimal_comma = decimal_comma
         self._anew = "anew " if finder.is_for_a_model else ""  # A model's roles cannot change.
+        self._mark_checker = numbers.MarkChecker(decimal_comma)
         self._fraction_detector = inference.FractionDetector(decimal_comma)
         self._inferred = set(finder.schema.inferred)
         categories = layout.columns_with("category")
@@ -47,6 +48,8 @@ class TableHasher:
         self._categories = [
             position for position in needed if layout.roles[position] not in ("numeric", "bucket")
         ]
+        targets = () if self.mode is ReadMode.PREDICT else ("label", "weight")
+        self._all_numbers = [*self._numbers, *itertools.chain(*map(layout.columns_with, targets))]
         self._texts = layout.columns_with("text")
         dates = finder.date_names()
         self._dates = [position for position in self._categories if layout.names[position] in dates]
@@ -80,14 +83,17 @@ class TableHasher:
         locations: SourceLocations,
         is_clean: bool = False,
         has_points: bool = True,
+        has_commas: bool = True,
     ) -> LazyChunks:
         """Yields the hashed rows. Columns are named by their positions, and may be left out.
 
-        A reader that has seen the text may know that it `is_clean`, and has no decimal points.
+        A reader that has seen the text may know that it `is_clean`, and has no decimal marks,
+        or no commas within cells.
         """
         frame = times.as_text(frame)
         width = max(len(self._uncrossed) + len(self._crosses), 1)
         with locations.annotate_errors():
+            self._mark_checker.check([frame[str(at)] for at in self._all_numbers], has_commas)
             groups = self._groups(frame)
             counts = np.full(len(locations.numbers), width)
             if groups:
@@ -192,11 +198,6 @@ class TableHasher:
             if label is not None and not self.layout.has_header:
                 labels.check_unused(label, self._features)
             label = weight = None
-        if self._decimal_comma:
-            columns = [frame[str(position)] for position in self._numbers]
-            numbers.reject_thousands_points(
-                [*columns, *(c for c in (label, weight) if c is not None)]
-            )
         return (
             None if label is None else labels.LabelCells.of(label, self._decimal_comma),
             None if weight is None else numbers.required(weight, "weight", self._decimal_comma),

@@ -1,5 +1,6 @@
 """The words and lists of a table, which give a row any number of features."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -28,7 +29,13 @@ def _group(texts: pl.Series, offsets: np.ndarray, prefix: str, seed: int) -> Gro
 def words(column: pl.Series, name: str, seed: int) -> Group:
     """Returns the distinct words of each cell, or of all the items of its list."""
     if column.dtype == pl.List:
-        column = column.cast(pl.List(pl.String)).list.join(" ")
+        if column.dtype != pl.List(pl.String):
+            flat, offsets = _flatten(column)
+            spelt = _texts(flat).to_list()
+            column = pl.Series(
+                [spelt[a:b] for a, b in itertools.pairwise(offsets)], dtype=pl.List(pl.String)
+            )
+        column = column.list.join(" ")
     texts = column.fill_null("") if column.dtype == pl.String else _texts(column)
     return _group(*_flatten(cells.words_of(texts)), f"{name} has ", seed)
 

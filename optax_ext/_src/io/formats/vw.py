@@ -17,10 +17,9 @@ from optax_ext._src.io.features.schema import ReadMode
 from optax_ext._src.io.features.spec import Features, named
 from optax_ext._src.io.formats import tokens
 from optax_ext._src.scoring.hashes import NAMESPACE_SEED
+from optax_ext._src.scoring.spelling import STARTS_AS_A_NUMBER
 from optax_ext._src.sparse import internal
 from optax_ext._src.sparse.rows import RowError, reject_rows
-
-_STARTS_AS_A_NUMBER = r"^[-+]?\.?[0-9]"
 
 
 class _Prefixes(NamedTuple):
@@ -137,7 +136,7 @@ def _parse_values(all_tokens: pl.Series, offsets: np.ndarray) -> tuple[pl.Series
     is_text = values.is_null() & texts.is_not_null()
     if is_text.any():
         # Vowpal Wabbit would read the 12 of `12:30` as the value, and drop the rest.
-        is_malformed = texts.str.contains(_STARTS_AS_A_NUMBER) | all_tokens.str.starts_with("|")
+        is_malformed = texts.str.contains(STARTS_AS_A_NUMBER) | all_tokens.str.starts_with("|")
         reason = "whose value is not a number such as -1234.5. Write a category as name=text"
         tokens.reject(is_text & is_malformed, all_tokens, offsets, reason)
         names = all_tokens.zip_with(is_text, names)  # `city:Rio` is one feature, with the value 1.

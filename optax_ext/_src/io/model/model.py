@@ -158,6 +158,7 @@ class Model:
             elif name == "positive":
                 if labels.key_of(str(given)) == labels.key_of(settings[name] or "1"):
                     continue
+                settings[name] = settings[name] or "1"
             elif name in COLUMN_SETTINGS:
                 given = self._schema.resolve(name, given)
                 if name == "numeric":  # The inferred ones need not be repeated.
