@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support import compiles
 
 import optax_ext as ox
-from optax_ext._src.tracing import segments
+from optax_ext._src.tracing import float64, rare, segments
 
 
 def split(function, *args):
@@ -61,3 +62,44 @@ def test_a_second_method_on_one_problem_compiles_no_certificate():
     with compiles(2):  # What comes before it, and what comes after.
         found = ox.minimize(loss, start, ox.dfp())
     np.testing.assert_allclose(found.params, np.log(2) / 3, rtol=1e-6)
+
+
+def halving(limit):
+    """Halves x five times. Above `limit` it also takes 1 off, in a rare branch."""
+
+    def function(x):
+        def step(carry):
+            count, x = carry
+            return count + 1, rare.run_if(x > limit, lambda x: x - 1, x) / 2
+
+        def loop():
+            return lax.while_loop(lambda carry: carry[0] < 5, step, (0, x))[1]
+
+        return segments.shared(lambda: float64.block(loop))
+
+    return function
+
+
+def test_a_rare_branch_is_compiled_only_once_it_is_reached():
+    run = split(halving(100.0), small := np.float32(64))
+    assert run(small) == 2
+    with compiles(0):
+        assert run(np.float32(96)) == 3
+    with compiles(1):
+        assert run(np.float32(259)) == 8
+    assert jax.vmap(halving(100.0))(jnp.array([64.0, 259.0])).tolist() == [2, 8]
+
+
+def test_a_segment_with_an_effect_runs_once():
+    seen = []
+
+    def function(x):
+        def both():
+            jax.debug.callback(seen.append, x)
+            return rare.run_if(x > 0, jnp.negative, x)
+
+        return segments.shared(both)
+
+    assert split(function, x := np.float32(3))(x) == -3
+    jax.effects_barrier()
+    assert len(seen) == 1

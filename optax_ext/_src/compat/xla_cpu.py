@@ -28,6 +28,10 @@ BLOCK_BYTES = 112 * 1024
 # to 64, this one did best over rows of 7, 20, 39 and 78 features.
 MARKED_TILE = 24
 
+# Leaves small loops unfused. They then run several times slower, and compile in half the time.
+# XLA ignores the name of a pass that it does not have.
+QUICK_COMPILATION = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+
 # What a marked kernel is known to compile. Anything else, such as a sort or a callback in a user's
 # loss, leaves the loop unmarked.
 _EMITTABLE = frozenset(

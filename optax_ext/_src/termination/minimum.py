@@ -22,7 +22,7 @@ from optax_ext._src.termination.derivatives import Evaluate, Evaluation, LocalMo
 from optax_ext._src.termination.newton_step import NewtonStep
 from optax_ext._src.termination.stall import StallCounter
 from optax_ext._src.termination.tolerances import ROUNDINGS, Precision, max_gap, value_noise
-from optax_ext._src.tracing import interrupts, widening
+from optax_ext._src.tracing import interrupts, rare, widening
 from optax_ext._src.types import PyTree
 
 # Whatever `max_steps` is, a test may take this many Newton steps,
@@ -160,7 +160,7 @@ def refine(
         status = first_status((passes, Status.CONVERGED))
 
         is_stuck = ~passes & ~step.moved
-        target, value, status, uphill = trees.run_if(
+        target, value, status, uphill = rare.run_if(
             is_stuck,
             lambda _: probes.probe(model, newton, noise.value, stall.spent),
             (target, step.value, status, target),

@@ -19,7 +19,7 @@ from optax_ext._src.linalg.equilibration import equilibrate, equilibrate_dense, 
 from optax_ext._src.linalg.products import matmul, vecmat
 from optax_ext._src.termination.derivatives import Evaluation, LocalModel
 from optax_ext._src.termination.tolerances import ROUNDINGS, max_gap, value_noise
-from optax_ext._src.tracing import interrupts
+from optax_ext._src.tracing import interrupts, rare
 from optax_ext._src.types import PyTree, Scalar
 
 # CG reduces the gradient by at least this factor: the forcing term of an inexact Newton method.
@@ -111,7 +111,7 @@ def dense(model: LocalModel, damping: Array | None = None) -> NewtonStep:
 
     true, false = jnp.array(True), jnp.array(False)
     definite = step, matmul(grad, step), true, false, true, jnp.zeros((3, len(x)), x.dtype)
-    step, gain, is_definite, is_indefinite, is_curved, flats = trees.run_if(
+    step, gain, is_definite, is_indefinite, is_curved, flats = rare.run_if(
         ~is_clear, by_eigenvalues, definite
     )
     return NewtonStep(

@@ -51,6 +51,10 @@ class Traced:
     # Whoever runs it must keep these alive.
     callbacks: Sequence[Any] = dataclasses.field(default=(), metadata={"transient": True})
 
+    @property
+    def has_loop(self) -> bool:
+        return self.static[0].has_loop
+
     def equals(self, other: "Traced") -> bool:
         return self.static == other.static and all(map(_equal, self.constants, other.constants))
 

@@ -147,6 +147,17 @@ def _bind(
     return _in_float64_p.bind(*operands, jaxpr=jaxpr)
 
 
+def is_block(equation: Any) -> bool:
+    return equation.primitive is _in_float64_p
+
+
+def rewritten_block(
+    equation: Any, how: Hashable, function: Callable[..., Any], operands: Sequence[Any]
+) -> list[Array]:
+    """Returns the leaves of `function(*operands)`, which stands in for a block's own jaxpr."""
+    return _bind(equation.params["jaxpr"], how, function, operands)
+
+
 def _evaluate(*operands: Any, jaxpr: Any) -> list[Array]:
     reference = weakref.ref(jaxpr)  # A strong one would keep the cache's entry for ever.
 

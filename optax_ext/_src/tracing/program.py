@@ -73,6 +73,7 @@ class Program:
             return list(body.apply(Scope(rules, constants), *inputs))
 
         self.run = jax.jit(program)  # So that it is traced once, however many places call it.
+        self.has_loop = _has_loop((body, rules))
 
     @classmethod
     def of(cls, body: Operation | Block, rules: Sequence[Rule] = ()) -> "Program":
@@ -81,6 +82,12 @@ class Program:
 
 
 _interned: weakref.WeakValueDictionary[Keyed, Program] = weakref.WeakValueDictionary()
+
+
+def _has_loop(part: Any) -> bool:
+    if isinstance(part, tuple):
+        return any(map(_has_loop, part))
+    return part is scan or part is while_loop or (isinstance(part, Program) and part.has_loop)
 
 
 def primitive(scope: Scope, operands: Values, bind: Keyed, *leading: int) -> Values:

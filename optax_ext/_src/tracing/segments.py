@@ -1,11 +1,14 @@
 """Runs a program in segments, so that programs with a part in common compile that part once.
 
 A certificate takes longer to compile than the method before it, and is the same for every method
-on one problem. And between segments Python can run on the caller's thread.
+on one problem. It is compiled on another thread meanwhile, and `rare` branches only when they are
+reached. And between segments Python can run on the caller's thread.
 Under `jit`, `vmap` or `grad` a program is compiled whole.
 """
 
+import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
@@ -13,13 +16,16 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import JaxprEqn
 
-from optax_ext._src.compat import host_flag
+from optax_ext._src.compat import host_flag, xla_cpu
 from optax_ext._src.compat.jaxpr_layout import Body
-from optax_ext._src.tracing import jaxprs, keys
+from optax_ext._src.tracing import jaxprs, keys, rare
 from optax_ext._src.tracing.jaxprs import Slot, Step, Tape, new_slots
 
 _Result = TypeVar("_Result")
 _SHARED, _ON_HOST = "shared_segment", "host_segment"
+# A segment with results this small, of a problem without loops of the user's, runs in a
+# millisecond however it is compiled. It is a certificate of up to 256 parameters.
+_MAX_SMALL_RESULTS = 2**9 + 2**4
 _shared: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
@@ -86,10 +92,43 @@ def _operand_slots(steps: list[Step], outputs: list[Any]) -> list[Slot]:
     return list(dict.fromkeys(x for x in operands if isinstance(x, Slot)))
 
 
-def _shared_function(equation: JaxprEqn) -> Callable[..., Any]:
-    body = jaxprs.callee(equation)
-    run = jax.jit(functools.partial(jax.core.eval_jaxpr, body.jaxpr, body.consts))
-    return _shared.setdefault(keys.key_of(equation.params["jaxpr"], with_rules=False), run)
+class _Segment:
+    """A compiled jaxpr. With effects it is compiled whole, since they must happen once."""
+
+    def __init__(self, body: Body, is_light: bool) -> None:
+        self._whole = jax.jit(functools.partial(jax.core.eval_jaxpr, body.jaxpr, body.consts))
+        self._is_lazy = not body.jaxpr.effects and any(map(rare.holds_branch, body.jaxpr.eqns))
+        is_small = sum(var.aval.size for var in body.jaxpr.outvars) <= _MAX_SMALL_RESULTS
+        options = xla_cpu.QUICK_COMPILATION if is_light and is_small else None
+        lean = functools.partial(rare.without_branches, body)
+        self._first = jax.jit(lean, compiler_options=options) if self._is_lazy else self._whole
+        self._types = [var.aval for var in body.jaxpr.invars]
+        self._compiling: threading.Thread | None = None
+
+    def start_compiling(self) -> None:
+        """JAX keeps the result for the first call, if its arrays are on the default device."""
+        if self._compiling is None:
+            lowered = self._first.lower(*self._types)
+            self._compiling = threading.Thread(target=_compile, args=[lowered])
+            self._compiling.start()
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        if self._compiling is not None:
+            self._compiling.join()
+        if not self._is_lazy:
+            return self._whole(*operands)
+        results, has_reached = self._first(*operands)
+        return self._whole(*operands) if has_reached else results
+
+
+def _compile(lowered: Any) -> None:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # The call will raise it again.
+        lowered.compile()
+
+
+def _shared_function(equation: JaxprEqn, is_light: bool) -> _Segment:
+    key = keys.key_of(equation.params["jaxpr"], with_rules=False)
+    return _shared.setdefault(key, _Segment(jaxprs.callee(equation), is_light))
 
 
 def _host_function(equation: JaxprEqn) -> Callable[..., Any]:
@@ -114,27 +153,45 @@ def _host_loop(equation: JaxprEqn) -> Callable[..., Any]:
     return run
 
 
+def _lazy_segment(tape: Tape, is_light: bool) -> Callable[..., Sequence[Any]]:
+    """Returns the tape as a `_Segment`, which it becomes once the types of its inputs are known."""
+    made: list[_Segment] = []
+
+    def run(*operands: Any) -> Sequence[Any]:
+        if not made:
+            made.append(_Segment(Body.of(jax.make_jaxpr(tape.run)(*operands)), is_light))
+        return made[0](*operands)
+
+    return run
+
+
 def _plain_segment(
-    steps: list[Step], outputs: list[Any], results: list[Slot], donated: Container[Slot] = ()
+    steps: list[Step],
+    outputs: list[Any],
+    results: list[Slot],
+    donated: Container[Slot] = (),
+    compile: Callable[[Tape], Any] | None = None,
 ) -> Step:
     """Returns one compiled step that computes `outputs`, and puts them in `results`."""
     computed = {slot for step in steps for slot in step.results}
     operands = [slot for slot in _operand_slots(steps, outputs) if slot not in computed]
     numbers = [number for number, slot in enumerate(operands) if slot in donated]
-    run = jax.jit(Tape(operands, steps, outputs).run, donate_argnums=numbers)
+    tape = Tape(operands, steps, outputs)
+    run = compile(tape) if compile else jax.jit(tape.run, donate_argnums=numbers)
     return Step(run, operands, results)
 
 
-def _in_segments(body: Body, *, is_loop: bool = False) -> Tape:
+def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -> Tape:
     marked: list[Step] = []
     groups: list[list[Step]] = [[]]  # The steps before, between and after those.
+    with_branches: set[Slot] = set()  # The results of the steps that hold rare ones.
 
     def record(equation: JaxprEqn, operands: list[Any]) -> list[Slot]:
         if _passes_flag(equation):
             return operands
         results = new_slots(equation.outvars)
         if _is_named(equation, _SHARED):
-            function = _shared_function(equation)
+            function: Callable[..., Any] = _shared_function(equation, is_light)
         elif _is_host_call(equation):
             function = _host_function(equation)
         elif _is_host_loop(equation):
@@ -144,6 +201,7 @@ def _in_segments(body: Body, *, is_loop: bool = False) -> Tape:
             operands = operands[: -len(carry)] + carry
         else:
             groups[-1].append(Step(jaxprs.as_function(equation), operands, results))
+            with_branches.update(results if rare.holds_branch(equation) else ())
             return results
         marked.append(Step(function, operands, results))
         groups.append([])
@@ -166,15 +224,30 @@ def _in_segments(body: Body, *, is_loop: bool = False) -> Tape:
         donated = {
             old for old, new in successors.items() if any(new is slot for slot in live)
         } - needed
-        segments.insert(0, _plain_segment(group, live, live, donated))
+        is_lazy = not is_loop and any(with_branches.intersection(step.results) for step in group)
+        lazily = functools.partial(_lazy_segment, is_light=is_light) if is_lazy else None
+        segments.insert(0, _plain_segment(group, live, live, donated, lazily))
     return Tape(arguments, segments, outputs)
 
 
-def split(jitted: Any, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
-    """Returns `jitted` for concrete arguments like `inputs`, or None if it has no segments."""
+def _is_on_default_device(leaf: Any) -> bool:
+    return not getattr(leaf, "committed", False)
+
+
+def split(
+    jitted: Any, inputs: tuple[Any, ...], is_light: bool = False
+) -> Callable[..., Any] | None:
+    """Returns `jitted` for concrete arguments like `inputs`, or None if it has no segments.
+
+    `is_light` says that the user's functions have no loops.
+    """
     traced = jitted.trace(*inputs)
     body, structure = Body.of(traced.jaxpr), jax.tree.structure(traced.out_info)
     if not _has_mark(body):
         return None
-    tape = _in_segments(body)
+    tape = _in_segments(body, is_light=is_light)
+    if all(map(_is_on_default_device, jax.tree.leaves(inputs))):
+        for step in tape.steps:
+            if isinstance(step.function, _Segment):
+                step.function.start_compiling()
     return lambda *inputs: jax.tree.unflatten(structure, tape.run(*jax.tree.leaves(inputs)))

@@ -336,7 +336,9 @@ def _run(jitted: Any, inputs: tuple[Any, ...]) -> Any:
     if not capture.is_eager():
         return jitted(*inputs)
     if not hasattr(jitted, "in_segments"):
-        jitted.in_segments = segments.split(jitted, inputs)
+        _, answers, _ = inputs
+        is_light = not any(getattr(answer, "has_loop", False) for answer in answers)
+        jitted.in_segments = segments.split(jitted, inputs, is_light)
     run = jitted.in_segments or jitted
     if not any(jitted.polls):
         return run(*inputs)

@@ -21,6 +21,7 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.linalg import matrices, saddle_point
 from optax_ext._src.linalg.matrices import Matrix, absolute, matvec, rmatvec
 from optax_ext._src.linalg.products import matmul
+from optax_ext._src.tracing import rare
 
 MU_0 = 0.1  # The first barrier parameter, section 2.5.
 KAPPA_EPSILON = 10  # A barrier problem is solved once E_μ ≤ κ_ε μ, step A-3.
@@ -169,7 +170,7 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
     is_still = jnp.all(jnp.abs(new_x - x) <= SADDLE_STEP_RTOL * sizes)
     maybe_saddle = is_still & is_corrected & (state.escapes < MAX_SADDLE_ESCAPES)
     escape = functools.partial(_escape_saddle, barrier, system, found.iterate, sizes)
-    new_x, escaped = trees.run_if(maybe_saddle, lambda _: escape(), (new_x, jnp.array(False)))
+    new_x, escaped = rare.run_if(maybe_saddle, lambda _: escape(), (new_x, jnp.array(False)))
     state = state._replace(
         filter=trees.where(escaped, empty_filter, state.filter),
         escapes=state.escapes + escaped.astype(jnp.int32),
@@ -189,7 +190,7 @@ def step(unscaled: Barrier, x: Array, state: BarrierState, diverged: Array) -> S
     state = state._replace(filter=trees.where(failed, empty_filter, state.filter))
     gives_up = failed & (short_steps >= SHORT_STEPS_BEFORE_FAILURE)
     failure = first_status((gives_up, Status.LINESEARCH_FAILED))
-    new_x, state, failure = trees.run_if(
+    new_x, state, failure = rare.run_if(
         needs_restoration,
         lambda operands: _restore_feasibility(barrier, *operands[:2]),
         (new_x, state, failure),
