@@ -74,7 +74,7 @@ def run(folder, command, piped=None):
     if feeder:
         feeder.wait()
     peak = int(re.search(r"^peak (\d+)", output, re.MULTILINE)[1]) / 1024
-    if command is VW:
+    if "vowpalwabbit" in command:
         return seconds, peak, float(re.search(r"average loss = (\S+)", output)[1])
     return seconds, peak, json.loads(re.search(r"^\{.*", output, re.MULTILINE)[0])["loss"]
 
@@ -88,6 +88,18 @@ def ours(name):
         "Vowpal Wabbit's text": ([*OURS, f"{name}.vw", *ONE],),
         "TSV, 16 settings": ([*OURS, f"{name}.tsv", *TABLE, *SIXTEEN],),
     }
+
+
+def later_passes(folder, rounds, extra=3):
+    """The seconds of one more pass, ours and then Vowpal Wabbit's from its cache."""
+    cached = [*VW, "--cache_file", "vw.cache", "--holdout_off"]
+    run(folder, cached)
+    medians = []
+    for command in (ours("large")["TSV"][0], cached):
+        few, many = ([*command, "--passes", str(passes)] for passes in (2, 2 + extra))
+        times = [run(folder, many)[0] - run(folder, few)[0] for _ in range(rounds)]
+        medians.append(np.median(times) / extra)
+    return medians
 
 
 def main():
@@ -112,6 +124,7 @@ def main():
             for name, contender in contenders.items():
                 results[name].append(run(folder, *contender))
         small = {name: run(folder, *contender)[1] for name, contender in ours("small").items()}
+        later, peer_later = later_passes(folder, arguments.rounds)
 
     start_up = min(results.pop("start-up"))[0]
     peer_seconds, _, peer_losses = np.array(results["Vowpal Wabbit itself"]).T
@@ -123,11 +136,14 @@ def main():
             speeds[name] = np.median(peer_seconds) / np.median(seconds)
         growth = peaks.max() / small[name] if name in small else None
         rows[name] = [seconds.min(), np.median(seconds), round(peaks.max()), growth]
+    rows["a later pass"] = [None, later, None, None]
+    rows["a later pass of Vowpal Wabbit's"] = [None, peer_later, None, None]
     rows["TSV, ten rows"] = [start_up, None, None, None]
     print(f"{arguments.rows:,} synthetic rows, with a loss of {peer_losses[0]:.5f}.\n")
     tables.show("files", ["Run", "Best, s", "Median, s", "Peak, MB", "Growth"], rows)
     for name in ("TSV", "TSV, gzip", "Vowpal Wabbit's text"):
         tables.speed_up(f"file to model, {name}", "Vowpal Wabbit", speeds[name])
+    tables.speed_up("a later pass over a file", "Vowpal Wabbit", peer_later / later)
 
 
 if __name__ == "__main__":

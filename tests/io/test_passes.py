@@ -1,5 +1,9 @@
 """The order of the rows, the best pass, and what a constant would do."""
 
+import shutil
+import tempfile
+from unittest import mock
+
 import numpy as np
 import polars as pl
 import pytest
@@ -9,7 +13,7 @@ from sklearn.metrics import hinge_loss, log_loss
 from support import assert_close, assert_same, slow_except
 
 import optax_ext as ox
-from optax_ext._src.io import shuffling
+from optax_ext._src.io import shuffling, text
 from optax_ext._src.io.chunks import Chunk, SourceLocations
 
 LOG, NEW, FEATURES = clicks(), clicks(80, seed=1), ox.io.Features(**COLUMNS)
@@ -125,3 +129,22 @@ def test_sorted_labels_are_noticed_and_random_ones_are_not(kind):
         frame = pl.DataFrame({"label": labels.copy()}).with_columns(x=1)
         assert ox.io.train(frame, loss=loss).sorted_by_label is expected
     assert not ox.io.train(frame, loss=loss, shuffle=True).sorted_by_label
+
+
+@pytest.mark.parametrize("room", ["enough", "little", "none"])
+def test_later_passes_parse_nothing_while_there_is_room(room, tmp_path, monkeypatch):
+    log, scratch = clicks(), tmp_path / "scratch"
+    log.write_csv(tmp_path / "log.csv")
+    features = ox.io.Features(label="click", ignore=["price", "w"], bits=7)  # Some indices repeat.
+    expected = ox.io.train([tmp_path / "log.csv"] * 3, None, features)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    if room != "none":
+        scratch.mkdir()
+        free = 10**9 if room == "enough" else 6000
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=free))
+    with small_blocks(1000), mock.patch.object(text, "blocks", wraps=text.blocks) as reading:
+        assert_same(
+            ox.io.train(tmp_path / "log.csv", None, features, passes=3).state, expected.state
+        )
+    assert reading.call_count == (1 if room == "enough" else 3)
+    assert not list(scratch.glob("*"))

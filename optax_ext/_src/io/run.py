@@ -1,5 +1,6 @@
 """The loop over passes and their chunks: learn, score, write predictions, save."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from optax_ext._src.io.model import format_v1, serialization
 from optax_ext._src.io.model.model import Model, PartialBatch
 from optax_ext._src.io.outputs import Target
 from optax_ext._src.io.reader import Reader
+from optax_ext._src.io.row_cache import RowCache
 from optax_ext._src.io.sources import Source
 from optax_ext._src.sparse import internal
 from optax_ext._src.sparse.columns import ColumnSpec
@@ -91,7 +93,10 @@ class Run:
     def train(self) -> Snapshot:
         """Saves and returns the pass with the lowest held-out loss, or else the last."""
         with predict.writing(self.predictions, self.learner, self.reader) as self._write:
-            with self.reader.progress_bar(self.progress, self.passes) as bar:
+            with (
+                self.reader.progress_bar(self.progress, self.passes) as bar,
+                contextlib.closing(RowCache(is_wanted=self.passes > 1)) as self._cache,
+            ):
                 kept = self._run_passes(bar)
             self._save(kept.model, kept.best)
         return kept
@@ -200,7 +205,7 @@ class Run:
             locations = SourceLocations.of("The model's unfinished batch, row", numbers)
             positions = -numbers if self.shuffle else None
             yield Chunk(partial_batch.rows, locations, positions=positions)
-        stream = self.reader.chunks(bar.update) if epoch else self._first_reading(bar)
+        stream = self._later_reading(bar) if epoch else self._first_reading(bar)
         if self.shuffle:
             stream = shuffling.shuffle(stream, self.seed, epoch)
         for chunk in stream:
@@ -216,6 +221,15 @@ class Run:
             if not self.rows:  # So that a fault in the held-out rows costs no training.
                 self._score_holdout(progress=False)
             self.rows += len(chunk.rows)
+            self._cache.add(chunk)
+            yield chunk
+
+    def _later_reading(self, bar: tqdm) -> Iterator[Chunk]:
+        if not self._cache.num_chunks:
+            yield from self.reader.chunks(bar.update)
+            return
+        for chunk in self._cache.chunks():
+            bar.update((bar.total or 0) / self.passes * len(chunk.rows) / self.rows)
             yield chunk
 
     def _initialize(self, first: Chunk) -> None:

@@ -46,6 +46,11 @@ def mark_hashed(
     return dataclasses.replace(rows, _table_size=num_features, _columns=numeric)
 
 
+def with_values(rows: SparseRows, values: np.ndarray | None) -> SparseRows:
+    """Returns the rows with their values taken off, or put back. Nothing is checked."""
+    return dataclasses.replace(rows, _values=values)
+
+
 def with_labels(rows: SparseRows, y: np.ndarray, weights: np.ndarray | None) -> SparseRows:
     return rows._with_labels(y, weights, rows.base_margins)
 

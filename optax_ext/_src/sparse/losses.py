@@ -56,7 +56,8 @@ def _logistic_derivative(margin: Array, label: Array) -> Array:
 
 def _logistic_value(margin: np.ndarray, label: np.ndarray) -> np.ndarray:
     signed, rate = _sign(label) * margin, _other_rate(label)
-    return np.logaddexp(0, -signed) + rate * np.where(rate > 0, signed, 0)
+    softplus = np.log1p(np.exp(-np.abs(signed))) + np.maximum(-signed, 0)  # `logaddexp` is slow.
+    return softplus + rate * np.where(rate > 0, signed, 0)
 
 
 def _hinge_derivative(margin: Array, label: Array) -> Array:
