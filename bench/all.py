@@ -23,6 +23,7 @@ RUNS = [
     "file_memory",
     "free_text",
     "serving",
+    "first_call",
     "solver_speed",
     "bootstrap",
     "long_solves",

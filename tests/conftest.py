@@ -30,6 +30,7 @@ SOLVER_FOLDERS = {
     "libraries",
     "linesearch",
     "models",
+    "platforms",
     "second_order",
     "termination",
 }

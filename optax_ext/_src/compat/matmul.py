@@ -7,8 +7,9 @@ several times slower for a matrix times a vector. No release ends that, up to 0.
 import functools
 from collections.abc import Callable
 
-import jax
 from jax import Array, lax
+
+from optax_ext._src.compat import platforms
 
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
@@ -16,7 +17,7 @@ HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 def highest_precision(product: Callable[..., Array], a: Array, b: Array) -> Array:
     """Returns `product(a, b, precision=HIGHEST)`."""
     highest = functools.partial(product, precision=HIGHEST)
-    if jax.default_backend() != "cpu":
+    if not platforms.is_cpu():
         return highest(a, b)
     plain = functools.partial(product, precision=(lax.Precision.DEFAULT,) * 2)
     # The platform is known only at lowering, which then keeps one branch.

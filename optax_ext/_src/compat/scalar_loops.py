@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.compat import xla_cpu
+from optax_ext._src.compat import platforms, xla_cpu
 
 # jax 0.10 makes a marked loop one kernel in any case. It also drops a barrier before it fuses, so
 # there the chain would repeat reads after a write, and copy the array for them.
@@ -61,6 +61,6 @@ class Memory:
 
 def loop(count: Any, body: Body, carry: Any) -> Any:
     """Runs `body` for the indices from 0 to `count`. It has no reverse derivative."""
-    run: Any = xla_cpu.marked_loop if jax.default_backend() == "cpu" else lax.fori_loop
+    run: Any = xla_cpu.marked_loop if platforms.is_cpu() else lax.fori_loop
     stop = jnp.asarray(count, jnp.int32)
     return run(jnp.int32(0), stop, lambda index, carry: body(Memory(), index, carry), carry)

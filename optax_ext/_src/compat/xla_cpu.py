@@ -19,6 +19,8 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import subjaxprs
 
+from optax_ext._src.compat import platforms
+
 # Some releases from jax 0.11 on leave a loop unfused if two independent operations in it each
 # have 256 KiB of operands, even if they only slice them. So a loop may see one large array, and
 # others up to this size in pairs. 0.12.2 fuses it, but the learner is still at least three times
@@ -49,7 +51,7 @@ if jax.__version_info__ >= (0, 12, 1):  # The last is the mark of a loop within 
 
 
 def needs_mark() -> bool:
-    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12, 1)
+    return platforms.is_cpu() and jax.__version_info__ < (0, 12, 1)
 
 
 def _is_emittable(jaxpr: Any) -> bool:
@@ -130,7 +132,7 @@ def after_prefetch(table: Array, indices: Array) -> Array:
     A loop of such short steps has many cache misses under way at once, so a gather after it is
     quicker by more than it costs. XLA does not see that the term that orders them is 0.
     """
-    if jax.default_backend() != "cpu" or not jax.typeof(table).sharding.mesh.empty:
+    if not platforms.is_cpu() or not jax.typeof(table).sharding.mesh.empty:
         return indices
     at = lax.stop_gradient(table).at[indices, :, *[0] * (table.ndim - 2)]
     touched = lax.optimization_barrier(at.get(mode="clip", wrap_negative_indices=False))

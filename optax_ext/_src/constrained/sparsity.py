@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_ext._src.compat import platforms
 from optax_ext._src.compat.pytree_nodes import pytree_node
 from optax_ext._src.constrained.problem import Problem, ValueFn
 from optax_ext._src.core import trees
@@ -163,7 +164,7 @@ def find(problem: Problem, evaluate: Evaluate) -> Structure | None:
     side = size + num_kept_rows(size, problem.is_ineq)
     is_optional = fits_dense(size, problem.is_ineq)
     # The sparse factor is a loop over single entries, which does not suit an accelerator.
-    if is_optional and (side <= MAX_ELIMINATED or jax.default_backend() != "cpu"):
+    if is_optional and (side <= MAX_ELIMINATED or not platforms.is_cpu()):
         return None
 
     def unhinted_product(vector: Array, x: Array, y: Array, weight: Array) -> Array:

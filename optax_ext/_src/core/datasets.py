@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_ext._src.core.checks import is_traced
 from optax_ext._src.core.sharding import explicit_sharding, unsharded
-from optax_ext._src.tracing import float64, intake, staging
+from optax_ext._src.tracing import float64, intake, placement, staging
 from optax_ext._src.tracing.precision import full_precision
 
 _Result = TypeVar("_Result")
@@ -156,8 +156,14 @@ def check_resolution(name: str, array: Any, why: str) -> None:
 def compute(function: Callable[..., _Result], dtype: np.dtype, /, **arguments: Any) -> _Result:
     """Returns `function(dtype=dtype, **arguments)`, compiled once, in full precision."""
     call = float64.call if dtype == np.float64 else staging.call
-    with full_precision():
+    with full_precision(), placement.solving():
         return call(function, dtype=staging.Static(dtype), **arguments)
+
+
+def search(function: Callable[..., _Result], dtype: np.dtype, /, **arguments: Any) -> _Result:
+    """`compute`, for a tree search."""
+    with placement.solving(is_search=True):
+        return compute(function, dtype, **arguments)
 
 
 def fitting_type(data_type: np.dtype, num_entries: int) -> np.dtype:

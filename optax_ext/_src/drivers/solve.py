@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_ext._src.compat import equinox
+from optax_ext._src.compat import equinox, platforms
 from optax_ext._src.core import checks, recipes, trees, wrappers
 from optax_ext._src.core.functions import scalar_objective, with_keywords
 from optax_ext._src.core.protocol import (
@@ -30,7 +30,7 @@ from optax_ext._src.drivers.loop import Loop
 from optax_ext._src.drivers.monitor import Callback, Monitor
 from optax_ext._src.drivers.state_view import StateView
 from optax_ext._src.termination.candidate import Candidate
-from optax_ext._src.tracing import intake, staging, widening
+from optax_ext._src.tracing import intake, placement, staging, widening
 from optax_ext._src.tracing.precision import full_precision
 from optax_ext._src.tracing.staging import Static, user_function
 from optax_ext._src.types import PyTree, Scalar
@@ -114,7 +114,7 @@ def run(
     )
     arrays = {"params": params, "args": args, "tol": tol, "max_steps": max_steps}
     remainders = [widening.remainder(leaf) for leaf in jax.tree.leaves(args) if tol is None]
-    with full_precision():
+    with full_precision(), placement.solving(is_search=discrete):
         solution = staging.call(
             _solve, problem=problem, earlier=Earlier.of(state), remainders=remainders, **arrays
         )
@@ -212,7 +212,7 @@ def _solve(
         seeks_root |= view.penalized and spec.orthant is None  # As for a group penalty.
         return certified(solution, candidate, spec, view, seeks_root=seeks_root)
 
-    sequential = spec.sequential_vmap and jax.default_backend() == "cpu"
+    sequential = spec.sequential_vmap and platforms.is_cpu()
     solution, inputs = implicit_diff.undifferentiated(solved, sequential=sequential)
     invalid = max_steps < 1 if tol is None else (max_steps < 1) | jnp.isnan(tol)
     status = first_status((invalid, Status.INVALID_INPUT), (True, solution.status))

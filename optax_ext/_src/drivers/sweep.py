@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from optax_ext._src.compat import deadlock
+from optax_ext._src.compat import deadlock, platforms
 from optax_ext._src.core import checks, sharding
 from optax_ext._src.tracing import capture, float64, intake, interrupts, staging
 from optax_ext._src.tracing.staging import Static, UserFunction
@@ -77,7 +77,7 @@ def sweep(
 
     def on_cores(jitted: Any, inputs: tuple[Any, ...]) -> list[PyTree] | None:
         traced = jitted.trace(*inputs)
-        in_turn = jax.default_backend() == "cpu" and deadlock.blocks_a_thread(traced.jaxpr.jaxpr)
+        in_turn = platforms.is_cpu() and deadlock.blocks_a_thread(traced.jaxpr.jaxpr)
         if len(devices) > 1 and not in_turn:
             return None
         # Compiled here, since another thread would not see settings such as `jax.enable_x64()`.
@@ -145,7 +145,7 @@ def _at(plan: _Plan, axes: tuple[PyTree, ...], positions: Array) -> PyTree:
             entries.append(jax.tree.map(take, axis))
         return plan.fn(interrupts.current_flag(), *entries)
 
-    if plan.batch_size is None and jax.default_backend() == "cpu":
+    if plan.batch_size is None and platforms.is_cpu():
         return lax.map(point, positions.astype(jnp.uint32))
     # Whole batches, since `lax.map` would trace and compile a remainder on its own.
     count = len(positions)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat import platforms
+
 # Above this side, LAPACK's eigenvalues are quicker by more than its calls cost.
 MAX_SIDE = 16
 # Jacobi's method takes some 2 n² rotations (Golub and Van Loan, 2013, section 8.5.2).
@@ -15,7 +17,7 @@ MAX_ROTATIONS_PER_ENTRY = 10
 
 
 def _is_small(matrix: Array) -> bool:
-    return len(matrix) <= MAX_SIDE and jax.default_backend() == "cpu"
+    return len(matrix) <= MAX_SIDE and platforms.is_cpu()
 
 
 def solve_definite(matrix: Array, b: Array) -> tuple[Array, Array]:

@@ -81,7 +81,7 @@ def best_subset(
     dtype, state = search_dtype(state, x=x, y=y)
     options = SearchOptions.checked(tol, max_steps, nodes_per_step, state, history)
     data = {"x": x, "y": y, "k": k, "weights": weights, "intercept": Static(bool(intercept))}
-    return datasets.compute(_solve, dtype, options=options, **data)
+    return datasets.search(_solve, dtype, options=options, **data)
 
 
 def _solve(

@@ -72,7 +72,7 @@ def knapsack(
         for given, direction in ((weights, -1), (capacity, 1))
     ]
     return check_exact(
-        datasets.compute(_solve, dtype, values=values, sizes=sizes, options=options),
+        datasets.search(_solve, dtype, values=values, sizes=sizes, options=options),
         lambda digits: f"The values can total 2**{digits}, or the weights 2**{2 * digits - 2}",
     )
 

@@ -111,7 +111,7 @@ def milp(
     options = SearchOptions.checked(tol, max_steps, nodes_per_step, state, history)
     default_size = min(max(NODES_PER_VARIABLE * len(data.c), MIN_STACK_SIZE), MAX_STACK_SIZE)
     capacity = default_size if stack_size is None else stack_size
-    solution = datasets.compute(
+    solution = datasets.search(
         _solve,
         dtype,
         data=data,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_ext._src.compat import xla_cpu
+from optax_ext._src.compat import platforms, xla_cpu
 from optax_ext._src.constrained.problem import Multipliers
 from optax_ext._src.constrained.qp import sensitivity, solver, warm_start
 from optax_ext._src.constrained.qp.kkt_system import System
@@ -23,7 +23,7 @@ from optax_ext._src.models import qp_input
 from optax_ext._src.models.common import RunOptions, stall_if
 from optax_ext._src.models.qp_input import Plan
 from optax_ext._src.models.qp_matrices import Structure, assemble
-from optax_ext._src.tracing import capture, float64, packed
+from optax_ext._src.tracing import capture, float64, packed, placement
 from optax_ext._src.tracing.staging import Static
 from optax_ext._src.types import PyTree, Scalar
 
@@ -92,7 +92,8 @@ def qp(
     if is_eager and not history and _is_small(arrays):
         stopping = checks.stopping(tol, max_steps)
         floats = arrays, start, stopping
-        solution = packed.call(_solve_packed, plan, floats, settings, plan.dtype)
+        with placement.on_host(floats, settings):
+            solution = packed.call(_solve_packed, plan, floats, settings, plan.dtype)
     else:
         options = RunOptions.checked(tol, max_steps, history)
         settings |= {"plan": Static(plan), "arrays": arrays, "start": start, "options": options}
@@ -202,7 +203,7 @@ def _solve(
         )
         return found, system.problem, scaling
 
-    is_sequential = jax.default_backend() == "cpu"
+    is_sequential = platforms.is_cpu()
     is_short = is_sequential and structure is not None and _is_small(arrays)
     whole = functools.partial(xla_cpu.one_kernel, run) if given.is_small or is_short else run
     (solution, scaled, scaling), _ = implicit_diff.undifferentiated(whole, sequential=is_sequential)

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_ext._src.compat import xla_cpu
+from optax_ext._src.compat import platforms, xla_cpu
 from optax_ext._src.sparse.rows import SparseRows
 
 # These sizes are our own, and bench/sparse_learner.py exercises them.
@@ -116,7 +116,7 @@ class Planner(NamedTuple):
     def plan(self, step_entries: Any) -> Plan:
         level = int(self.level(step_entries))
         capacity = self.min_capacity * _CAPACITY_GROWTH**level
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = platforms.is_cpu()
         is_small = on_cpu and capacity <= self._max_fused_entries
         # A sum over devices cannot be part of a kernel.
         is_marked = is_small and xla_cpu.needs_mark() and not self.on_mesh

@@ -1,5 +1,6 @@
 """A linear model that learns from sparse rows."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from optax_ext._src.sparse.moments import namespace
 from optax_ext._src.sparse.routing import Router
 from optax_ext._src.sparse.rows import SparseRows
 from optax_ext._src.sparse.state import LearnerState, NormalizedState, split
+from optax_ext._src.tracing import placement
 
 _MESH_PREDICT_BATCH_SIZE = 256  # Rows that are planned as one step on a mesh.
 
@@ -54,7 +56,8 @@ class LinearLearner:
         if self.mesh is not None:
             self._reject_tracers(coef, intercept)
             return sharded.initial_state(self.mesh, self._table_shape, self._rule, coef, intercept)
-        return loop.initial_state(self._table_shape, self._rule, coef, intercept)
+        with self._placed(coef, intercept):
+            return loop.initial_state(self._table_shape, self._rule, coef, intercept)
 
     def learn(
         self, state: LearnerState, rows: SparseRows, *, donate: bool = False
@@ -85,7 +88,8 @@ class LinearLearner:
         """
         self._check_state(state)
         weights, _ = split(state)
-        return loop.read_params(self._rule, weights)
+        with self._placed(weights):
+            return loop.read_params(self._rule, weights)
 
     def _learn_async(
         self, state: LearnerState, rows: SparseRows, donate: bool
@@ -95,6 +99,12 @@ class LinearLearner:
         return self._learn_rows(state, rows, donate)
 
     def _learn_rows(
+        self, state: Any, rows: SparseRows, donate: bool
+    ) -> tuple[Any, Callable[[], Any]]:
+        with self._placed(state):
+            return self._learn_spans(state, rows, donate)
+
+    def _learn_spans(
         self, state: Any, rows: SparseRows, donate: bool
     ) -> tuple[Any, Callable[[], Any]]:
         if not donate and not checks.is_traced(state, rows, self._rule):
@@ -124,10 +134,11 @@ class LinearLearner:
             span = blocks.single_span(rows, plan := self._planner(1).plan(0), self.dtype)
             return self._predict_span(plan, state, span, is_traced=True)[: len(rows)]
         batch_size = 1 if self.mesh is None else _MESH_PREDICT_BATCH_SIZE
-        margins = [
-            (self._predict_span(plan, state, span, is_traced=False), positions)
-            for plan, span, positions in self._spans(rows, batch_size)
-        ]
+        with self._placed(state):
+            margins = [
+                (self._predict_span(plan, state, span, is_traced=False), positions)
+                for plan, span, positions in self._spans(rows, batch_size)
+            ]
         return self._concatenate_margins(margins)
 
     def _predict_span(self, plan: Plan, state: Any, span: Any, is_traced: bool) -> Array:
@@ -135,6 +146,11 @@ class LinearLearner:
             return sharded.predict_span(self.mesh, plan, self._rule, state, *span)
         predict = loop.predict_traced if is_traced else loop.predict_span
         return predict(plan, self._rule, state, span)
+
+    def _placed(self, *arrays: Any) -> contextlib.AbstractContextManager[Any]:
+        """Single rows are sequential, so their table lives on the CPU."""
+        is_sequential = self.batch_size == 1 and self.mesh is None
+        return placement.on_host(*arrays) if is_sequential else contextlib.nullcontext()
 
     def _prepare(
         self, call: str, state: LearnerState, rows: SparseRows, handle_labels: Callable[..., Any]

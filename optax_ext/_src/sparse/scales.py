@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.compat import xla_cpu
+from optax_ext._src.compat import platforms, xla_cpu
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.sparse import blocks
 from optax_ext._src.sparse.blocks import Block
@@ -58,7 +58,7 @@ def _running(scales: Array, span: Block, has_weight: Array | None) -> tuple[Arra
         is_counted = has_weight.at[blocks.rows_of_entries(span)].get(mode="clip")
         magnitudes = jnp.where(is_counted, magnitudes, 0)
     start, stop = (span.offsets[row].astype(jnp.uint32) for row in (0, span.size))
-    running_max = _running_max_by_loop if jax.default_backend() == "cpu" else _running_max_by_sort
+    running_max = _running_max_by_loop if platforms.is_cpu() else _running_max_by_sort
     scales, magnitudes = running_max(scales, indices, magnitudes, start, stop)
     return scales, _divide(span.values, magnitudes)
 

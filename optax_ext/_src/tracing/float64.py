@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun, subjaxprs
 from jax.interpreters import ad, batching, mlir
 
+from optax_ext._src.compat import platforms
 from optax_ext._src.tracing import capture, jaxprs, staging
 
 _Result = TypeVar("_Result")
@@ -29,7 +30,7 @@ def is_enabled() -> bool:
 
 def is_available() -> bool:
     """A TPU only emulates it, and has no factorisations in it."""
-    return jax.default_backend() != "tpu"
+    return platforms.current() != "tpu"
 
 
 def rounds_results(dtype: np.dtype) -> bool:

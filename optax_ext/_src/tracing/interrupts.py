@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
-from optax_ext._src.compat import host_flag
+from optax_ext._src.compat import host_flag, platforms
 
 _Carry = TypeVar("_Carry")
 
@@ -46,7 +46,7 @@ def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]
 
 def flag_for_call(is_eager: bool) -> Any:
     """Returns the flag to pass to staged code, or None."""
-    if jax.default_backend() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+    if not platforms.is_cpu() or not jax.sharding.get_abstract_mesh().empty:
         return None
     if is_eager:
         return host_flag.new()

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 
 from optax_ext._src.compat import host_flag, xla_cpu
 from optax_ext._src.compat.jaxpr_layout import Body
-from optax_ext._src.tracing import jaxprs, keys, rare
+from optax_ext._src.tracing import jaxprs, keys, placement, rare
 from optax_ext._src.tracing.jaxprs import Slot, Step, Tape, new_slots
 
 _Result = TypeVar("_Result")
@@ -230,10 +230,6 @@ def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -
     return Tape(arguments, segments, outputs)
 
 
-def _is_on_default_device(leaf: Any) -> bool:
-    return not getattr(leaf, "committed", False)
-
-
 def split(
     jitted: Any, inputs: tuple[Any, ...], is_light: bool = False
 ) -> Callable[..., Any] | None:
@@ -246,7 +242,7 @@ def split(
     if not _has_mark(body):
         return None
     tape = _in_segments(body, is_light=is_light)
-    if all(map(_is_on_default_device, jax.tree.leaves(inputs))):
+    if not placement.is_placed(inputs):
         for step in tape.steps:
             if isinstance(step.function, _Segment):
                 step.function.start_compiling()

@@ -22,7 +22,17 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from optax_ext._src.tracing import callbacks, capture, intake, interrupts, keys, mistakes, segments
+from optax_ext._src.compat import platforms
+from optax_ext._src.tracing import (
+    callbacks,
+    capture,
+    intake,
+    interrupts,
+    keys,
+    mistakes,
+    placement,
+    segments,
+)
 
 # A compiled solve takes about 10 MB, and a request a few kB.
 MAX_COMPILED = 64
@@ -280,7 +290,10 @@ def _using(
 ) -> _Result:
     arguments = {name: intake.take(name, value) for name, value in arguments.items()}
     skeleton, arrays, functions = _Skeleton.of(arguments)
-    key, runs_now = keys.Keyed((function, skeleton, _Context.current())), capture.is_eager()
+    key, runs_now = (
+        keys.Keyed((function, skeleton, _Context.current(), platforms.current())),
+        capture.is_eager(),
+    )
     requests: list[Request | Derivation] = []
     answers: list[Any] = []
     while True:
@@ -329,7 +342,15 @@ def call(function: Callable[..., _Result], /, **arguments: Any) -> _Result:
     """
     if is_inside():
         return function(**_unmark(arguments))
+    if placement.is_worth_trying(arguments):
+        with contextlib.suppress(placement.Stays), placement.on_host():
+            return using(_run_if_suited, function, arguments)
     return using(_run, function, arguments)
+
+
+def _run_if_suited(jitted: Any, inputs: tuple[Any, ...]) -> Any:
+    placement.check(jitted, inputs)
+    return _run(jitted, inputs)
 
 
 def _run(jitted: Any, inputs: tuple[Any, ...]) -> Any:

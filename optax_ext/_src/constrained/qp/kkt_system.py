@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat import platforms
 from optax_ext._src.constrained.qp.problem import Problem
 from optax_ext._src.linalg import matrices, sparse_ldl
 from optax_ext._src.linalg.matrices import matvec, rmatvec
@@ -132,7 +133,7 @@ class System(NamedTuple):
 
 
 def _is_small(matrix: Array) -> bool:
-    return len(matrix) <= MAX_LOOP_SIDE and jax.default_backend() == "cpu"
+    return len(matrix) <= MAX_LOOP_SIDE and platforms.is_cpu()
 
 
 def _cholesky(matrix: Array) -> DenseFactor:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_ext._src.compat import platforms
 from optax_ext._src.linalg.products import matmul, sliced_dot
 
 # Our own (bench/sklearn_models.py). XᵀX is summed over blocks of rows, in strips of columns.
@@ -92,7 +93,7 @@ class CovarianceUpdates(NamedTuple):
         cls, get_rows: Callable[[Array, int], WeightedRows], num_rows: int, width: int
     ) -> "CovarianceUpdates":
         """Returns the datafit. `get_rows(start, size)` gives rows, which are never all held."""
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = platforms.is_cpu()
         size = min(CPU_BLOCK_ROWS if on_cpu else ACCELERATOR_BLOCK_ROWS, num_rows)
         # Only the strips on and above the diagonal are multiplied.
         num_strips = min(1 + width // STRIP_WIDTH, MAX_STRIPS)

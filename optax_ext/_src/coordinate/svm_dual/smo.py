@@ -20,6 +20,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from optax_ext._src.compat import platforms
 from optax_ext._src.coordinate.svm_dual import box_qp
 from optax_ext._src.coordinate.svm_dual.box_qp import BoxQP, DualIterate
 from optax_ext._src.coordinate.svm_dual.working_set_solver import solve_subproblem
@@ -173,7 +174,7 @@ class SMO:
             block_changes = lax.dynamic_slice_in_dim(changes, index * BLOCK_ROWS, BLOCK_ROWS)
             return grad - matmul(block_changes, self.entries(block_rows, None))
 
-        if (matrix := self.stored) is not None and jax.default_backend() == "cpu":
+        if (matrix := self.stored) is not None and platforms.is_cpu():
             # Reading one row at a time avoids a copy.
             return lax.fori_loop(
                 jnp.int32(0), count, lambda i, grad: grad - changes[i] * matrix[rows[i]], grad

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_ext._src.compat import platforms
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.termination.tolerances import ROUNDINGS
@@ -91,7 +92,7 @@ class BlockedData(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, weights: Array, num_components: int) -> "BlockedData":
-        cpu = jax.default_backend() == "cpu"
+        cpu = platforms.is_cpu()
         max_entries = CPU_BLOCK_ENTRIES if cpu else ACCELERATOR_BLOCK_ENTRIES
         max_rows = max(max_entries // (num_components * x.shape[1]), MIN_BLOCK_ROWS)
         size = min(1 << (max_rows.bit_length() - 1), len(x))

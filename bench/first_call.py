@@ -1,0 +1,96 @@
+"""The first solve of each method in a new process, and the size of its program.
+
+python bench/first_call.py [--rounds N]
+
+The problem is Rosenbrock's with 10 variables, in JAX's default mode and outside `jit`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+import tables
+from timing import print_setup
+
+import optax_ext as ox
+from optax_ext import *  # noqa: F403  (So that no import is timed.)
+
+PEER = "Optimistix's BFGS"
+
+
+def residuals(x):
+    return jnp.concatenate([10 * (x[1:] - x[:-1] ** 2), 1 - x[:-1]])
+
+
+def rosenbrock(x, args=None):
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def ball(x):
+    return x @ x - 5
+
+
+def minimizing(name, **options):
+    return lambda x: ox.minimize(rosenbrock, x, getattr(ox, name)(**options))
+
+
+SOLVES = {
+    PEER: lambda x: optimistix.minimise(rosenbrock, optimistix.BFGS(1e-6, 1e-6), x, max_steps=1000),
+    **{
+        f"`{name}`": minimizing(name)
+        for name in ("bfgs", "dfp", "lbfgs", "nonlinear_cg", "newton", "newton_cg")
+    },
+    "`lbfgsb`": minimizing("lbfgsb", upper=0.9),
+    "`proximal_gradient`": minimizing("proximal_gradient", l1=0.1),
+    "`levenberg_marquardt`": lambda x: ox.solve(ox.levenberg_marquardt(residuals), x),
+    **{
+        f"`{name}`": minimizing(name, ineq=ball)
+        for name in ("interior_point", "augmented_lagrangian")
+    },
+}
+
+
+def measure(name):
+    """`(seconds, lines of StableHLO under jit)`."""
+    start = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, 10), jnp.float32)
+    jax.jit(jnp.negative)(start).block_until_ready()  # The compiler's own start is not timed.
+    began = time.perf_counter()
+    solution = jax.block_until_ready(SOLVES[name](start))
+    seconds = time.perf_counter() - began
+    assert name == PEER or solution.success, name
+    whole = jax.jit(lambda x: getattr(SOLVES[name](x), "value" if name == PEER else "params"))
+    return seconds, whole.lower(start).as_text().count("\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.only:
+        print(json.dumps(measure(arguments.only)))
+        return
+    print_setup("optimistix")
+    results = {name: [] for name in SOLVES}
+    for _ in range(arguments.rounds):
+        for name, found in results.items():
+            found.append(
+                json.loads(subprocess.check_output([sys.executable, __file__, "--only", name]))
+            )
+    best = {name: min(found) for name, found in results.items()}
+    rows = {
+        name: [seconds, seconds / best[PEER][0], lines] for name, (seconds, lines) in best.items()
+    }
+    tables.show("first-call", ["Method", "Seconds", "Times the peer's", "Lines of StableHLO"], rows)
+    for name in ("`bfgs`", "`interior_point`"):
+        tables.speed_up(f"the first {name} solve", "Optimistix", 1 / rows[name][1])
+
+
+if __name__ == "__main__":
+    main()
