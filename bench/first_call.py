@@ -46,7 +46,7 @@ SOLVES = {
         f"`{name}`": minimizing(name)
         for name in ("bfgs", "dfp", "lbfgs", "nonlinear_cg", "newton", "newton_cg")
     },
-    "`lbfgsb`": minimizing("lbfgsb", upper=0.9),
+    "`lbfgsb`": minimizing("lbfgsb", lower=-2.0, upper=0.9),
     "`proximal_gradient`": minimizing("proximal_gradient", l1=0.1),
     "`levenberg_marquardt`": lambda x: ox.solve(ox.levenberg_marquardt(residuals), x),
     **{

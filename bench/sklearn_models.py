@@ -1,4 +1,4 @@
-"""The mixture, the SVM and the lasso beside scikit-learn, at equal accuracy, in float64.
+"""The mixture, the SVM and the lasso beside scikit-learn and others, at equal accuracy, in float64.
 
 python bench/sklearn_models.py [mixture] [linear] [kernel] [lasso] [a9a]
 
@@ -15,8 +15,10 @@ import time
 import warnings
 from pathlib import Path
 
+import gmmx
 import jax
 import numpy as np
+import skglm
 import tables
 from sklearn import datasets, linear_model, mixture, svm
 from timing import print_setup, race
@@ -26,6 +28,10 @@ import optax_ext as ox
 OVERVIEW = {
     "mixture, 100,000 × 16, full, 20 steps": "mixture EM, full",
     "mixture, 100,000 × 16, diag, 20 steps": "mixture EM, diagonal",
+    "mixture, 100,000 × 16, full, 20 steps, beside gmmx": "mixture EM in JAX, full",
+    "mixture, 100,000 × 16, diag, 20 steps, beside gmmx": "mixture EM in JAX, diagonal",
+    "one lasso, 10,000 × 500, `l1_max` / 10": "one lasso fit, tall",
+    "one lasso, 300 × 5,000, `l1_max` / 10": "one lasso fit, wide",
     "linear SVM, 50,000 × 100, C=1, tol=0.1": "linear SVM",
     "RBF SVM, 2,000 × 20, 16 values of C, tol=0.001": "RBF SVM, 16 values of C",
     "lasso path of 100, 300 × 5,000, tol=0.0001": "lasso path, wide",
@@ -33,21 +39,21 @@ OVERVIEW = {
 }
 
 
-def compare(title, ours, peer, errors, rounds=3):
+def compare(title, ours, peer, errors, rounds=3, peer_name="scikit-learn"):
     results = race({"ours": (tuple, lambda _: ours()), "peer": (tuple, lambda _: peer())}, rounds)
     (_, seconds, found), (_, theirs, other) = results.values()
     cells = [seconds, theirs, *(f"{np.max(error):.0e}" for error in errors(found, other))]
     tables.show("models", ["Problem", "Ours, s", "Peer, s", "Our error", "Peer's"], {title: cells})
     if title in OVERVIEW:
-        tables.speed_up(OVERVIEW[title], "scikit-learn", theirs / seconds)
+        tables.speed_up(OVERVIEW[title], peer_name, theirs / seconds)
 
 
-def compare_at_equal_error(title, ours, peer, error, peer_error, scale):
+def compare_at_equal_error(title, ours, peer, error, peer_error, scale, **options):
     """`ours(tol)` may solve a batch, in which each member has its own `scale` and error."""
     wanted, tol = np.maximum(peer_error(peer()), 1e-12), np.array(scale) / 10
     while np.any(short := (error(ours(tol)) > wanted) & (tol > 1e-13 * scale)):
         tol = np.where(short, tol / 10**0.5, tol)
-    compare(title, lambda: ours(tol), peer, lambda a, b: (error(a), peer_error(b)))
+    compare(title, lambda: ours(tol), peer, lambda a, b: (error(a), peer_error(b)), **options)
 
 
 def mixtures():
@@ -77,6 +83,20 @@ def mixtures():
         ours = functools.partial(ox.models.gaussian_mixture, x, count, **keywords)
         title = f"mixture, 100,000 × 16, {kind}, {steps} steps"
         compare(title, ours, functools.partial(peer.fit, x), errors)
+        if kind in ("full", "diag"):
+            beside_gmmx(kind, x, start, steps, ours)
+
+
+def beside_gmmx(kind, x, start, steps, ours):
+    weights, means, covariances = start
+    first = gmmx.GaussianMixtureModelJax.from_squeezed(means, covariances, weights, kind)
+    fitter, own = gmmx.EMFitter(max_iter=steps, tol=0), jax.device_put(x)
+
+    def errors(found, other):
+        return abs(found.value / other.score_samples(own).sum() - 1), 0
+
+    title = f"mixture, 100,000 × 16, {kind}, {steps} steps, beside gmmx"
+    compare(title, ours, lambda: fitter.fit(own, first).gmm, errors, peer_name="gmmx")
 
 
 def linear():
@@ -149,34 +169,67 @@ def a9a():
         tables.show("a9a", header, {name: [*seconds, *wrong]})
 
 
+def lasso_problem(rows, width):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(rows, width))
+    for j in range(1, width):  # Neighbours have a correlation of 0.6.
+        x[:, j] = 0.6 * x[:, j - 1] + 0.8 * x[:, j]
+    y = x[:, :: width // 25] @ random.normal(size=25) + 2 * random.normal(size=rows)
+    return np.asfortranarray(x - x.mean(axis=0)), y - y.mean()
+
+
+def beside_the_faster(title, x, y, l1, fit, peers):
+    """`fit(x, y, l1)` is ours, and each peer returns coefficients in the same shape."""
+    own = jax.device_put((x, y))
+    best = fit(*own, l1, intercept=False)
+
+    def error(coef):
+        values = np.mean((y - coef @ x.T) ** 2, axis=-1) / 2 + l1 * np.abs(coef).sum(axis=-1)
+        return np.max(values / best.value - 1)
+
+    times = race({name: (tuple, lambda _, run=run: run()) for name, run in peers.items()}, 1)
+    faster = min(peers, key=lambda name: times[name][1])
+    compare_at_equal_error(
+        title,
+        lambda tol: fit(*own, l1, intercept=False, tol=tol),
+        peers[faster],
+        lambda found: error(np.asarray(found.params.coef)),
+        error,
+        float(np.max(best.value)),
+        peer_name="the faster of scikit-learn and skglm",
+    )
+
+
 def lasso():
-    def one(rows, width, tol):
-        random = np.random.default_rng(0)
-        x = random.normal(size=(rows, width))
-        for j in range(1, width):  # Neighbours have a correlation of 0.6.
-            x[:, j] = 0.6 * x[:, j - 1] + 0.8 * x[:, j]
-        y = x[:, :: width // 25] @ random.normal(size=25) + 2 * random.normal(size=rows)
-        x, y = np.asfortranarray(x - x.mean(axis=0)), y - y.mean()
-        own = jax.device_put((x, y))
-        best = ox.models.lasso_path(x, y, intercept=False)
-        l1 = np.asarray(best.aux.l1)
+    def path(rows, width, tol):
+        x, y = lasso_problem(rows, width)
+        l1 = np.asarray(ox.models.lasso_path(x, y, intercept=False, max_steps=1).aux.l1)
+        peers = {
+            "scikit-learn": lambda: (
+                linear_model.lasso_path(x, y, alphas=l1, tol=tol, max_iter=10**5)[1].T
+            ),
+            "skglm": lambda: skglm.Lasso(fit_intercept=False, tol=tol).path(x, y, l1)[1].T,
+        }
+        title = f"lasso path of 100, {rows:,} × {width:,}, tol={tol:g}"
+        beside_the_faster(title, x, y, l1, ox.models.lasso_path, peers)
 
-        def error(coef):
-            values = np.mean((y - coef @ x.T) ** 2, axis=1) / 2 + l1 * np.abs(coef).sum(axis=1)
-            return np.max(values / best.value - 1)
+    def one(rows, width, divisor):
+        x, y = lasso_problem(rows, width)
+        l1 = np.abs(y @ x).max() / rows / divisor
+        models = {
+            "scikit-learn": linear_model.Lasso(l1, fit_intercept=False, max_iter=10**5),
+            "skglm": skglm.Lasso(l1, fit_intercept=False),
+        }
+        peers = {name: lambda model=model: model.fit(x, y).coef_ for name, model in models.items()}
+        title = f"one lasso, {rows:,} × {width:,}, `l1_max` / {divisor}"
+        beside_the_faster(title, x, y, l1, ox.models.lasso, peers)
 
-        compare_at_equal_error(
-            f"lasso path of 100, {rows:,} × {width:,}, tol={tol:g}",
-            lambda tol: ox.models.lasso_path(*own, l1, intercept=False, tol=tol),
-            lambda: linear_model.lasso_path(x, y, alphas=l1, tol=tol, max_iter=10**5)[1].T,
-            lambda fit: error(np.asarray(fit.params.coef)),
-            error,
-            float(best.value[0]),
-        )
-
+    for shape in [(10_000, 500), (300, 5000)]:
+        for divisor in (10, 100):
+            one(*shape, divisor)
     for rows, width in [(10_000, 500), (2000, 1000), (1000, 1000), (300, 5000)]:
-        one(rows, width, 1e-4)
-    one(300, 5000, 1e-6)
+        path(rows, width, 1e-4)
+    path(300, 5000, 1e-6)
 
 
 def main():
@@ -186,7 +239,7 @@ def main():
     chosen = parser.parse_args().parts or parts
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")  # The peers warn of a fixed number of steps.
-    print_setup("scikit-learn")
+    print_setup("scikit-learn", "skglm", "gmmx")
     for name in chosen:
         parts[name]()
 

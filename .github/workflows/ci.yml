@@ -16,6 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
+          - { stage: colab, python: "3.13" }
           - { stage: installed, python: "3.12" }
           - { stage: lowest, python: "3.11" }
           - { stage: newest, python: "3.12" }

@@ -33,7 +33,8 @@ def mean_of(data, **options):
 
 def test_a_small_solve_moves_with_its_certificate():
     assert is_on_host(mean_of(jnp.arange(5.0)))
-    assert is_on_host(ox.models.lstsq(np.float32([[1], [2], [3]]), np.float32([2, 4, 7])).params)
+    with jax.enable_x64():  # Otherwise its results come by way of NumPy.
+        assert is_on_host(ox.models.lstsq([[1.0], [2.0], [3.0]], [2.0, 4.0, 7.0]).params)
 
 
 def test_a_large_solve_stays_whether_its_arrays_are_given_or_made():

@@ -12,15 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_ALIGNMENT = 64  # Bytes.
+from optax_ext._src.compat import xla_cpu
+
 # XLA runs a program of under 1,000 operations on the caller's thread, where Python would handle no
 # signal until it ends, and it counts a loop's body once. `first_position` adds this many.
 _SIZE = 1024
 
 
 def new() -> np.ndarray:
-    spare = np.zeros(_SIZE + _ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % _ALIGNMENT :][:_SIZE]
+    flag = xla_cpu.aligned_empty((_SIZE,), np.uint8)
+    flag.fill(0)
+    return flag
 
 
 def has_flag_type(aval: Any) -> bool:

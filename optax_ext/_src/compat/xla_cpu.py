@@ -9,11 +9,13 @@ Once jax 0.12.1 is the oldest that we support, only `BLOCK_BYTES` is needed, and
 loop over large arrays.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
@@ -30,6 +32,7 @@ BLOCK_BYTES = 112 * 1024
 # to 64, this one did best over rows of 7, 20, 39 and 78 features.
 MARKED_TILE = 24
 
+ALIGNMENT = 64  # XLA on a CPU reads an array in place if it starts at a multiple of so many bytes.
 # Leaves small loops unfused. They then run several times slower, and compile in half the time.
 # XLA ignores the name of a pass that it does not have.
 QUICK_COMPILATION = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
@@ -48,6 +51,13 @@ _EMITTABLE = frozenset(
 )
 if jax.__version_info__ >= (0, 12, 1):  # The last is the mark of a loop within the kernel.
     _EMITTABLE |= {"scatter-add", "scatter-max", "xla_metadata_value"}
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Returns an array that XLA on a CPU reads in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def needs_mark() -> bool:

@@ -9,16 +9,16 @@ from jax import Array, lax
 
 from optax_ext._src.coordinate.elastic_net import coordinate_descent
 from optax_ext._src.coordinate.elastic_net.datafit import (
+    CentredRows,
     CovarianceUpdates,
     DifferentiableDatafit,
-    NaiveUpdates,
     QuadraticDatafit,
     WeightedRows,
 )
 from optax_ext._src.coordinate.elastic_net.design import ByColumns, ByRows, Dense, Design
 from optax_ext._src.coordinate.elastic_net.losses import LOSSES
 from optax_ext._src.core import checks, datasets, sparse_matrix
-from optax_ext._src.core.numerics import safe_divide, safe_sqrt
+from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.solution import Solution
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.models import glm
@@ -299,7 +299,7 @@ def _least_squares(
     return glm.Formulation(
         method=lambda l1: coordinate_descent.make_transformation(datafit, smooth, l1, l2),
         null=zeros,
-        l1_max=jnp.abs(smooth.correlations(smooth.cache(zeros))).max(),
+        l1_max=jnp.abs(smooth.correlations(smooth.null_cache)).max(),
         variation=datafit.y_squared,
         is_invalid=False,
         to_model=lambda coef: (coef, centre[-1] - matmul(coef, centre[:-1])),
@@ -329,7 +329,5 @@ def _make_datafit(
     if use_gram:
         gram = CovarianceUpdates.of(get_rows, *x.shape)
         return gram, gram, centre
-    rows = get_rows(jnp.int32(0), len(x))
-    augmented = rows.rows * safe_sqrt(rows.weights)[:, None]
-    design, target = augmented[:, :-1], augmented[:, -1]
-    return NaiveUpdates(design.T, target, jnp.sum(design * design, axis=0)), rows, centre
+    smooth = CentredRows(x, centre[:-1], y - centre[-1], normalized_weights)
+    return smooth.for_steps(), smooth, centre

@@ -31,7 +31,6 @@ _SPAN_ROWS = 2**15
 # Entries in a tile of a single-kernel loop: one vector register, and little padding.
 _VECTOR_WIDTH = 8
 _MAX_CPU_TILE = 2048  # Above this, a tile saves no dispatch worth its padding and its cache misses.
-_ALIGNMENT = 64  # XLA on a CPU reads an array in place if it starts at a multiple of so many bytes.
 _CAPACITY_GROWTH = 4  # From one step capacity to the next.
 _NUM_CAPACITIES = 16  # The last exceeds what int32 offsets can address.
 # The smallest step capacity allows for so many entries a row, within these bounds.
@@ -155,7 +154,7 @@ def spans(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan
             fitting = int(starts.searchsorted(starts[step] + max_entries, "right")) - 1
             stop = min(end, fitting, step + max_rows // batch_size)
             row_slice = slice(step * batch_size, min(stop * batch_size, len(rows)))
-            num_entries = _ALIGNMENT + max_entries + plan.padded_entries
+            num_entries = xla_cpu.ALIGNMENT + max_entries + plan.padded_entries
             span = _span(rows, row_slice, num_entries, max_rows + plan.rows, dtype)
             yield plan, span, slice(span.size)
             step = stop
@@ -165,7 +164,7 @@ def _span(rows: SparseRows, row_slice: slice, num_entries: int, num_rows: int, d
     """Returns a padded span, whose entries are a view if other rows' can serve as padding."""
     offsets = rows._offsets[row_slice.start : row_slice.stop + 1]
     first, end = int(offsets[0]), int(offsets[-1])
-    start = max(first - rows._indices[first:].ctypes.data % _ALIGNMENT // 4, 0)
+    start = max(first - rows._indices[first:].ctypes.data % xla_cpu.ALIGNMENT // 4, 0)
 
     def entries(array: np.ndarray | None, dtype: Any, fill: int) -> np.ndarray:
         if array is None:
@@ -191,9 +190,7 @@ def _span(rows: SparseRows, row_slice: slice, num_entries: int, num_rows: int, d
 
 
 def _pad_aligned(array: np.ndarray, length: int, dtype: Any, fill: int) -> np.ndarray:
-    size = length * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    result = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype)
+    result = xla_cpu.aligned_empty((length,), dtype)
     result[: len(array)], result[len(array) :] = array, fill
     return result
 

@@ -5,6 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_ext._src.compat import xla_cpu
+
+_MIN_ALIGNED_SIZE = 2**14  # Aligning a smaller array costs more than its second copy.
 USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True)'
 _ON_HOST = (np.ndarray, np.generic, int)
 
@@ -31,7 +34,11 @@ def take_leaf(name: str, leaf: Any) -> Any:
     if isinstance(leaf, int):
         return leaf  # It keeps its weak type.
     with np.errstate(over="ignore"):  # An infinity is reported by the status.
-        return np.array(leaf, dtype)
+        if np.size(leaf) < _MIN_ALIGNED_SIZE:
+            return np.array(leaf, dtype)
+        copy = xla_cpu.aligned_empty(np.shape(leaf), dtype)  # JAX would copy any other again.
+        copy[...] = leaf
+        return copy
 
 
 def take(name: str, tree: Any) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_ext._src.compat import platforms
+from optax_ext._src.core.numerics import safe_sqrt
 from optax_ext._src.linalg.products import matmul, sliced_dot
 
 # Our own (bench/sklearn_models.py). XᵀX is summed over blocks of rows, in strips of columns.
@@ -25,19 +26,40 @@ MAX_STRIPS = 4
 
 
 class WeightedRows(NamedTuple):
-    """The sum of squares before `NaiveUpdates` takes roots, which have no derivative at 0."""
-
     rows: Array  # [X y].
     weights: Array
 
+
+class CentredRows(NamedTuple):
+    """The sum of squares before `NaiveUpdates` takes roots, which have no derivative at 0.
+
+    Its products are sums, into which XLA fuses the centring. A matrix product would copy X for it.
+    """
+
+    x: Array
+    centre: Array
+    y: Array  # Centred.
+    weights: Array
+
+    @property
+    def null_cache(self) -> Array:
+        return self.y
+
     def cache(self, w: Array) -> Array:
-        return self.rows[:, -1] - matmul(self.rows[:, :-1], w)
+        return self.y - jnp.sum((self.x - self.centre[None]) * w[None], axis=1)
 
     def correlations(self, cache: Array) -> Array:
-        return matmul(self.weights * cache, self.rows[:, :-1])
+        return jnp.sum((self.x - self.centre[None]) * (self.weights * cache)[:, None], axis=0)
 
     def loss(self, w: Array, cache: Array) -> Array:
         return jnp.sum(self.weights * cache * cache) / 2
+
+    def for_steps(self) -> "NaiveUpdates":
+        roots = safe_sqrt(self.weights)
+        # Without the barriers XLA writes out X three times, to share steps with the other sums.
+        centre = lax.optimization_barrier(self.centre)
+        rows = lax.optimization_barrier(((self.x - centre[None]) * roots[:, None]).T)
+        return NaiveUpdates(rows, self.y * roots, jnp.sum(rows * rows, axis=1))
 
 
 class NaiveUpdates(NamedTuple):
@@ -114,6 +136,10 @@ class CovarianceUpdates(NamedTuple):
         gram = upper + jnp.triu(upper, 1).T
         return cls(gram[:-1, :-1], gram[-1, :-1], gram[-1, -1], jnp.diagonal(gram)[:-1])
 
+    @property
+    def null_cache(self) -> Array:
+        return self.moments
+
     def cache(self, w: Array) -> Array:
         return self.moments - matmul(self.rows, w)
 
@@ -138,4 +164,4 @@ class CovarianceUpdates(NamedTuple):
 
 
 QuadraticDatafit = NaiveUpdates | CovarianceUpdates
-DifferentiableDatafit = WeightedRows | CovarianceUpdates
+DifferentiableDatafit = CentredRows | CovarianceUpdates
