@@ -84,10 +84,14 @@ def mixtures():
         title = f"mixture, 100,000 × 16, {kind}, {steps} steps"
         compare(title, ours, functools.partial(peer.fit, x), errors)
         if kind in ("full", "diag"):
-            beside_gmmx(kind, x, start, steps, ours)
+            with jax.enable_x64(False):
+                beside_gmmx(kind, *jax.tree.map(np.float32, (x, start)), steps)
 
 
-def beside_gmmx(kind, x, start, steps, ours):
+def beside_gmmx(kind, x, start, steps):
+    """In JAX's default mode and in float32, which is all that gmmx takes."""
+    keywords = {"init": start, "covariance": kind, "tol": 0.0, "max_steps": steps}
+    ours = functools.partial(ox.models.gaussian_mixture, x, len(start.weights), **keywords)
     weights, means, covariances = start
     first = gmmx.GaussianMixtureModelJax.from_squeezed(means, covariances, weights, kind)
     fitter, own = gmmx.EMFitter(max_iter=steps, tol=0), jax.device_put(x)

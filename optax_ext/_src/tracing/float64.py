@@ -25,7 +25,8 @@ _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "comple
 
 
 def is_enabled() -> bool:
-    return bool(jax.config.values["jax_enable_x64"])
+    config: Any = jax.config
+    return bool(config.jax_enable_x64)
 
 
 def is_available() -> bool:

@@ -40,7 +40,7 @@ def is_placed(tree: Any) -> bool:
 
 
 def _may_move(tree: Any) -> bool:
-    if platforms.is_cpu() or jax.config.values["jax_default_device"] is not None:
+    if platforms.is_cpu() or platforms.default_device() is not None:
         return False
     is_free = capture.is_eager() and jax.sharding.get_abstract_mesh().empty and not is_placed(tree)
     return is_free and host_device() is not None
