@@ -26,6 +26,8 @@ _SHARED, _ON_HOST = "shared_segment", "host_segment"
 # A segment with results this small, of a problem without loops of the user's, runs in a
 # millisecond however it is compiled. It is a certificate of up to 256 parameters.
 _MAX_SMALL_RESULTS = 2**9 + 2**4
+# Above so many entries in its operands, running a segment twice could cost more than compiling it.
+_MAX_LAZY_OPERANDS = 2**20
 _shared: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
@@ -97,12 +99,16 @@ class _Segment:
 
     def __init__(self, body: Body, is_light: bool) -> None:
         self._whole = jax.jit(functools.partial(jax.core.eval_jaxpr, body.jaxpr, body.consts))
-        self._is_lazy = not body.jaxpr.effects and any(map(rare.holds_branch, body.jaxpr.eqns))
+        self._types = [var.aval for var in body.jaxpr.invars]
+        self._is_lazy = (
+            not body.jaxpr.effects
+            and sum(aval.size for aval in self._types) <= _MAX_LAZY_OPERANDS
+            and any(map(rare.holds_branch, body.jaxpr.eqns))
+        )
         is_small = sum(var.aval.size for var in body.jaxpr.outvars) <= _MAX_SMALL_RESULTS
         options = xla_cpu.QUICK_COMPILATION if is_light and is_small else None
         lean = functools.partial(rare.without_branches, body)
         self._first = jax.jit(lean, compiler_options=options) if self._is_lazy else self._whole
-        self._types = [var.aval for var in body.jaxpr.invars]
         self._compiling: threading.Thread | None = None
 
     def start_compiling(self) -> None:
