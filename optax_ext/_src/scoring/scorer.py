@@ -30,7 +30,7 @@ class Scorer:
         >>> import polars as pl, tempfile
         >>> log = pl.DataFrame({"label": ["yes", "no"] * 50, "site": ["a", "b"] * 50})
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     ox.io.export(ox.io.train(log, ox.ftrl(1.0)), f"{folder}/clicks.export")
+        ...     size = ox.io.export(ox.io.train(log, ox.ftrl(1.0)), f"{folder}/clicks.export")
         ...     scorer = ox.scoring.Scorer(f"{folder}/clicks.export")
         >>> scorer.positive, round(scorer.predict({"site": "a"}))
         ('yes', 1)
