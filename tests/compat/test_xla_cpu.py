@@ -12,6 +12,7 @@ import optax_ext as ox
 from optax_ext._src.compat import xla_cpu
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about XLA on a CPU")
+one_kernel = pytest.mark.skipif(not xla_cpu.STORES_IN_PLACE, reason="this jax would copy the table")
 X, Y, _ = problem()
 ROWS = sparse(X, Y)
 
@@ -33,6 +34,7 @@ def dispatched_loops(function, *args):
     ("name", "options"),
     [*((name, {}) for name in RULES), ("ftrl", {"batch_size": 16}), ("ftrl", {"num_models": 4})],
 )
+@one_kernel
 def test_only_the_loop_over_blocks_is_dispatched(name, options):
     learner = ox.linear_learner(rule(name), **options)
     assert dispatched_loops(learner.learn, learner.init(), ROWS) <= 1

@@ -33,6 +33,10 @@ BLOCK_BYTES = 112 * 1024
 MARKED_TILE = 24
 
 ALIGNMENT = 64  # XLA on a CPU reads an array in place if it starts at a multiple of so many bytes.
+# jax 0.11.1, which Colab has, copies the whole array for each `dynamic_update_slice` in a loop.
+# There a loop over a table must use a scatter, and so cannot be one kernel. `scalar_loops` has no
+# such way out.
+STORES_IN_PLACE = jax.__version_info__[:3] != (0, 11, 1)
 # Leaves small loops unfused. They then run several times slower, and compile in half the time.
 # XLA ignores the name of a pass that it does not have.
 QUICK_COMPILATION = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}

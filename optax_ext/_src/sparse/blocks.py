@@ -119,6 +119,7 @@ class Planner(NamedTuple):
         is_small = on_cpu and capacity <= self._max_fused_entries
         # A sum over devices cannot be part of a kernel.
         is_marked = is_small and xla_cpu.needs_mark() and not self.on_mesh
+        is_marked &= xla_cpu.STORES_IN_PLACE
         if is_marked:
             tile = xla_cpu.MARKED_TILE
         elif is_small and not xla_cpu.needs_mark():

@@ -58,7 +58,8 @@ def _running(scales: Array, span: Block, has_weight: Array | None) -> tuple[Arra
         is_counted = has_weight.at[blocks.rows_of_entries(span)].get(mode="clip")
         magnitudes = jnp.where(is_counted, magnitudes, 0)
     start, stop = (span.offsets[row].astype(jnp.uint32) for row in (0, span.size))
-    running_max = _running_max_by_loop if platforms.is_cpu() else _running_max_by_sort
+    can_loop = platforms.is_cpu() and xla_cpu.STORES_IN_PLACE
+    running_max = _running_max_by_loop if can_loop else _running_max_by_sort
     scales, magnitudes = running_max(scales, indices, magnitudes, start, stop)
     return scales, _divide(span.values, magnitudes)
 
