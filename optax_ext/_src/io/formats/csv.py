@@ -30,14 +30,14 @@ def blocks(
     if header:
         above = csv_header.find(block.only(filled), finder.expected_names())
         filled[np.flatnonzero(filled)[:above]] = False
-    first = block.first_of(filled)
+    first, table = block.first_of(filled), block.only(filled)
     width = int(first.widths[0])
     limits.check_columns(width, source)
     # First, since a title or a wrong separator shows here, and would garble the header.
-    _check_widths(block.only(filled), first, source)
+    _check_widths(table, first, source)
     names = list(_parse(first).row(0)) if header else None
     if names and not finder.is_for_a_model:
-        _reject_data_as_header(names, block.only(filled), finder.features, source)
+        _reject_data_as_header(names, table, finder.features, source)
     layout = finder.find(source, width, names)
     if header:
         block = block.only(block.lines > first.lines[0])
