@@ -39,6 +39,25 @@ def test_matches_scikit_learn_with_the_same_zeros(shape, dtype):
         np.testing.assert_array_equal(fit.params.coef == 0, peer.coef_ == 0)
 
 
+@pytest.mark.parametrize("shape", [(1100, 320), (20, 400)])
+def test_many_raw_columns_give_scikit_learns_fit_from_any_start(shape):
+    """The first computes rows of XᵀX as they enter. The second's CG works on the support alone."""
+    x, y = sample(*shape)
+    x += np.logspace(0, 8, shape[1])
+    weights = np.random.default_rng(0).integers(3, size=len(x))
+    centred = (x - x[0]).repeat(weights, axis=0), y.repeat(weights)
+    start = ox.models.LinearModel(np.zeros(shape[1]), 0.0)
+    for l1, l2 in [(0.003, 0.0), (0.3, 0.0), (0.001, 0.1)]:
+        fit = lasso(x, y, l1, l2=l2, weights=weights, init=start)
+        peer = linear_model.ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), tol=1e-12, max_iter=10**6)
+        assert fit.success
+        assert_close(fit.params.coef, peer.fit(*centred).coef_, 1e-5)
+        start = fit.params
+    at_most = lasso(x, y, fit.aux.l1_max, weights=weights, init=start).params.coef
+    assert np.abs(at_most).max() < 1e-9
+    assert lasso(x, y, 0.999 * fit.aux.l1_max, weights=weights, init=start).params.coef.any()
+
+
 @pytest.mark.parametrize("shape", [SHAPES[0], slow(SHAPES[1])])
 def test_a_path_matches_scikit_learns_and_its_gaps_bound_the_error(shape, x64):
     x, y = sample(*shape)
@@ -109,7 +128,7 @@ def test_the_derivative_in_a_weight_of_zero_is_the_one_sided_difference(shape, x
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(60, 8), (30, 600)])
+@pytest.mark.parametrize("shape", [(60, 8), (30, 600), (400, 310)])
 def test_derivatives_in_the_penalty_have_their_closed_forms(shape, x64):
     x, y = sample(*shape)
     coef = np.asarray(lasso(x, y, 0.4).params.coef)

@@ -47,6 +47,18 @@ def test_matches_scikit_learn_from_the_same_start(kind, rows, width, x64):
     assert_close(fit.params.responsibilities(new), peer.predict_proba(new))
 
 
+@pytest.mark.parametrize("distance", [30, 1e4, 1e9])
+def test_narrow_components_far_apart_keep_their_variances(distance, x64):
+    noise = np.random.default_rng(0).normal(size=(3, 200, 2))
+    groups = noise + distance * np.arange(3)[:, None, None]
+    init = Mixture(np.ones(3), groups[:, 0], np.ones((3, 2)))
+    fit = gaussian_mixture(groups.reshape(-1, 2), 3, init=init, covariance="diag", reg_covar=0.0)
+    assert fit.success
+    np.testing.assert_allclose(
+        fit.params.covariances, groups.var(axis=1), rtol=1e-11 * distance**0.5
+    )
+
+
 @pytest.mark.slow
 def test_integer_weights_are_repeated_rows(x64):
     x, weights = sample(), np.random.default_rng(0).integers(4, size=600)

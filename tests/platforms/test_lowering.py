@@ -20,7 +20,7 @@ BRANCHES = {
     "compat/xla_cpu.py": "embedding_table",
     "constrained/qp/kkt_system.py": "qp",
     "constrained/sparsity.py": "interior_point-sparse",
-    "coordinate/elastic_net/datafit.py": "lasso",
+    "coordinate/elastic_net/gram.py": "lasso",
     "coordinate/svm_dual/smo.py": "svm",
     "drivers/solve.py": "knapsack",
     "drivers/sweep.py": "sweep",

@@ -10,10 +10,8 @@ from jax import Array, lax
 from optax_ext._src.coordinate.elastic_net import coordinate_descent
 from optax_ext._src.coordinate.elastic_net.datafit import (
     CentredRows,
-    CovarianceUpdates,
     DifferentiableDatafit,
     QuadraticDatafit,
-    WeightedRows,
 )
 from optax_ext._src.coordinate.elastic_net.design import ByColumns, ByRows, Dense, Design
 from optax_ext._src.coordinate.elastic_net.losses import LOSSES
@@ -29,9 +27,9 @@ from optax_ext._src.tracing.staging import Static
 from optax_ext._src.types import Scalar
 
 # Our own (bench/sklearn_models.py). XᵀX costs a pass over the rows for each feature, which one fit
-# repays only if they are few.
+# repays only if they are few. With more, it computes the rows of the features that enter.
 MAX_GRAM_FEATURES = 300
-MAX_GRAM_FEATURES_FOR_PATH = 3000
+MAX_STORED_GRAM_FEATURES = 3000
 # The default path: K and ε of Friedman, Hastie and Tibshirani (2010), section 2.5.
 PATH_LENGTH = 100
 PATH_MIN_RATIO = 1e-3
@@ -244,9 +242,7 @@ def _fit(
     is_path = l1 is None or l1.ndim == 1
     normalized_weights = weights / weights.sum()
     if loss == "squared" and layout == "dense":
-        max_features = MAX_GRAM_FEATURES_FOR_PATH if is_path else MAX_GRAM_FEATURES
-        use_gram = _uses_gram(x.shape, max_features)
-        problem = _least_squares(x, y, normalized_weights, l2, intercept, use_gram)
+        problem = _least_squares(x, y, normalized_weights, l2, intercept, is_path)
     else:
         design: Design = ByRows(x) if layout == "rows" else ByColumns(x)
         if layout == "dense":
@@ -285,49 +281,47 @@ def _fit(
 
 
 def _least_squares(
-    x: Array, y: Array, normalized_weights: Array, l2: Array, intercept: bool, use_gram: bool
+    x: Array, y: Array, normalized_weights: Array, l2: Array, intercept: bool, is_path: bool
 ) -> glm.Formulation:
     """Returns the problem in the coefficients alone, with the intercept centred away."""
-    datafit, smooth, centre = _make_datafit(x, y, normalized_weights, intercept, use_gram)
-    zeros = jnp.zeros_like(datafit.squared_norms)
+    x_mean, y_mean = (
+        datasets.mean(columns, normalized_weights) if intercept else jnp.zeros_like(columns[0])
+        for columns in (x, y[:, None])
+    )
+    centred = CentredRows(x, x_mean, y - y_mean[0], normalized_weights)
+    datafit, smooth = _datafits(centred, is_path)
+    strongest = centred.column(jnp.argmax(jnp.abs(datafit.correlations(datafit.null_cache))))
+    largest = jnp.abs(datafit.correlations(datafit.null_cache)).max()
+    # Its value is what the steps compute, so that they leave every coefficient at 0 there.
+    differentiable = jnp.abs(strongest.correlations(centred.y)[0])
+    l1_max = lax.stop_gradient(largest) + (differentiable - lax.stop_gradient(differentiable))
 
     def rounding_loss(params: Array, coef: Array, intercept: Array) -> Array:
-        offset = intercept + matmul(coef, centre[:-1])
-        centred = datafit.curvature(coef, matmul(coef, datafit.rows))
-        return (offset * offset + centred + l2 * matmul(coef, coef)) / 2
+        offset = intercept + matmul(coef, x_mean)
+        if isinstance(smooth, CentredRows):
+            change = smooth._replace(y=jnp.zeros_like(y)).cache(coef)
+            curvature = 2 * smooth.loss(coef, change)
+        else:
+            curvature = matmul(coef, matmul(smooth.rows, coef))
+        return (offset * offset + curvature + l2 * matmul(coef, coef)) / 2
 
     return glm.Formulation(
         method=lambda l1: coordinate_descent.make_transformation(datafit, smooth, l1, l2),
-        null=zeros,
-        l1_max=jnp.abs(smooth.correlations(smooth.null_cache)).max(),
+        null=jnp.zeros_like(x_mean),
+        l1_max=l1_max,
         variation=datafit.y_squared,
         is_invalid=False,
-        to_model=lambda coef: (coef, centre[-1] - matmul(coef, centre[:-1])),
+        to_model=lambda coef: (coef, y_mean[0] - matmul(coef, x_mean)),
         from_init=lambda coef: coef,
         rounding_loss=rounding_loss,
     )
 
 
-def _make_datafit(
-    x: Array, y: Array, normalized_weights: Array, intercept: bool, use_gram: bool
-) -> tuple[QuadraticDatafit, DifferentiableDatafit, Array]:
-    """Returns the datafits for steps and for derivatives, and the centre of `[x y]`."""
-    centre = jnp.zeros(x.shape[1] + 1, x.dtype)
-    if intercept:
-        centre = jnp.concatenate(
-            [datasets.mean(columns, normalized_weights) for columns in (x, y[:, None])]
-        )
-
-    def get_rows(start: Array, size: int) -> WeightedRows:
-        x_rows, y_rows, row_weights = (
-            lax.dynamic_slice_in_dim(array, start, size)
-            for array in (x, y[:, None], normalized_weights)
-        )
-        centred = jnp.concatenate([x_rows, y_rows], axis=1) - centre[None]
-        return WeightedRows(centred, row_weights)
-
-    if use_gram:
-        gram = CovarianceUpdates.of(get_rows, *x.shape)
-        return gram, gram, centre
-    smooth = CentredRows(x, centre[:-1], y - centre[-1], normalized_weights)
-    return smooth.for_steps(), smooth, centre
+def _datafits(data: CentredRows, is_path: bool) -> tuple[QuadraticDatafit, DifferentiableDatafit]:
+    """Returns those for steps and for derivatives."""
+    if _uses_gram(data.x.shape, MAX_STORED_GRAM_FEATURES if is_path else MAX_GRAM_FEATURES):
+        return (gram := data.covariance_updates()), gram
+    # In float32 the residuals resolve a close fit better than XᵀX does.
+    if data.x.dtype == np.float64 and _uses_gram(data.x.shape, MAX_STORED_GRAM_FEATURES):
+        return data.covariance_updates_without_rows(), data
+    return data.naive_updates(), data

@@ -5,13 +5,19 @@ once, and then sweeps a working set: the support, and the worst violators of opt
 Unlike the paper, it runs conjugate gradient between sweeps, which alone can converge slowly.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_ext._src.coordinate.elastic_net.datafit import DifferentiableDatafit, QuadraticDatafit
+from optax_ext._src.coordinate.elastic_net.datafit import (
+    CentredRows,
+    DifferentiableDatafit,
+    QuadraticDatafit,
+)
+from optax_ext._src.coordinate.elastic_net.gram import KnownRows
 from optax_ext._src.coordinate.projected_cg import Iterate, projected_cg
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.bounds import Box
@@ -31,11 +37,15 @@ GAP_ROUNDINGS = 30
 # to no less than this fraction.
 INNER_RTOL_DIVISOR = 3
 MIN_INNER_RTOL = 1e-3
+# Or to this one while features still enter, since the next working set will have another solution.
+GROWING_INNER_RTOL = 0.1
 MAX_SWEEPS = 30  # In one update.
 CG_PERIOD = 3  # In sweeps.
 CG_TOL_DIVISOR = 3  # CG aims this far below the tolerance of the sweeps.
 CG_STEPS_PER_VARIABLE = 2
 EXTRA_CG_STEPS = 11
+ROWS_PER_SUM = 4  # Rows are added so many at a time, which spares loads and stores of the sum.
+SUPPORT_PER_ROW = 2  # CG works on vectors this much longer than a column, if the support fits.
 FLAT_ROUNDINGS = 100  # CG trusts no slope or curvature below so many of its roundings.
 # A working set adds as many variables as the support has, and so many more.
 MAX_EXTRA_VARIABLES = 20
@@ -52,29 +62,46 @@ class ElasticNetState(NamedTuple):
     cache: Array
     correlations: Array
     patience: StallCounter  # Counts the steps without progress.
+    gram: KnownRows | None  # None where the datafit has all of its rows.
 
 
 def make_transformation(
     data: QuadraticDatafit, smooth: DifferentiableDatafit, l1: Array, l2: Array
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns the method. The steps read `data`, and the derivatives the same sum in `smooth`."""
+    """Returns the method. The steps read `data`, and the derivatives the same sum in `smooth`.
+
+    If `data` has no rows, they are computed from `smooth` as their features enter.
+    """
 
     def init(w: Array) -> ElasticNetState:
-        cache = data.cache(w)
-        stall = StallCounter.init(w)
-        return ElasticNetState(
-            protocol.initial_report(w), w, cache, data.correlations(cache), stall
-        )
+        known = None if len(data.rows) else KnownRows.empty(w)
+        if known is None:
+            cache = _cache(data, w)
+        else:
+            cache = lax.cond(
+                w.any(), lambda: smooth.correlations(smooth.cache(w)), lambda: data.null_cache
+            )
+        report, stall = protocol.initial_report(w), StallCounter.init(w)
+        return ElasticNetState(report, w, cache, data.correlations(cache), stall, known)
 
     def step(state: ElasticNetState, params: Array, *, tol: Any, **extra: Any) -> ElasticNetState:
         gap, value, _ = _gap(data, l1, l2, state)
-        # The gap decreases about as fast as the moves do.
-        inner_rtol = jnp.fmax(gap_tol(value, tol) / gap / INNER_RTOL_DIVISOR, MIN_INNER_RTOL)
         norms = jnp.sqrt(data.squared_norms)
         chosen = choose_features(state.iterate, state.correlations, norms, l1, MAX_EXTRA_VARIABLES)
-        w = descend(data, l1, l2, Point(state.iterate, state.cache), chosen, inner_rtol)
-        cache = data.cache(w)
-        state = state._replace(iterate=w, cache=cache, correlations=data.correlations(cache))
+        is_growing = jnp.any(chosen & (state.iterate == 0))
+        min_rtol = jnp.where(is_growing, GROWING_INNER_RTOL, jnp.asarray(MIN_INNER_RTOL, gap.dtype))
+        # The gap decreases about as fast as the moves do.
+        inner_rtol = jnp.fmax(gap_tol(value, tol) / gap / INNER_RTOL_DIVISOR, min_rtol)
+        filled, known = data, state.gram
+        if known is not None:
+            assert isinstance(smooth, CentredRows)
+            scores = safe_divide(jnp.abs(state.correlations) - l1, norms)
+            known = known.extend(smooth.blocks(), chosen, scores)
+            filled, chosen = data._replace(rows=known.rows), known.is_known
+        w = descend(filled, l1, l2, Point(state.iterate, state.cache), chosen, inner_rtol)
+        cache = _cache(filled, w)
+        correlations = data.correlations(cache)
+        state = state._replace(iterate=w, cache=cache, correlations=correlations, gram=known)
 
         gap, value, _ = _gap(data, l1, l2, state)
         eps = float(jnp.finfo(gap.dtype).eps)
@@ -111,6 +138,24 @@ def make_transformation(
 
     spec = SolverSpec(optimality, value, stationary=True, self_contained=True, sequential_vmap=True)
     return make_solver("lasso", init, step, spec)
+
+
+def _combination(rows: Array, features: Array, count: Array, factors: Array) -> Array:
+    """Returns `factors[:count] @ rows[features[:count]]`."""
+
+    def add_rows(group: Array, total: Array) -> Array:
+        for offset in range(ROWS_PER_SUM):
+            index = group * ROWS_PER_SUM + offset
+            total += jnp.where(index < count, factors[index], 0) * rows[features[index]]
+        return total
+
+    num_groups = lax.div(count + (ROWS_PER_SUM - 1), jnp.int32(ROWS_PER_SUM))
+    return lax.fori_loop(jnp.int32(0), num_groups, add_rows, jnp.zeros(rows.shape[1], rows.dtype))
+
+
+def _cache(data: QuadraticDatafit, w: Array) -> Array:
+    support, count = true_first(w != 0)
+    return data.null_cache - _combination(data.rows, support, count, w[support])
 
 
 def penalty(w: Array, l1: Array, l2: Array) -> Array:
@@ -215,26 +260,46 @@ def descend(
 
 def _cg_on_support(data: QuadraticDatafit, l1: Array, l2: Array, start: Point, tol: Array) -> Point:
     """Returns the point after CG, which ends once no coordinate step would move `X w` by `tol`."""
-    support, count = true_first(start.w != 0)
-    inverse_curvature = safe_divide(jnp.ones_like(data.squared_norms), data.squared_norms + l2)
-    norms = jnp.sqrt(data.squared_norms)
+    order, count = true_first(start.w != 0)
+
+    def among(size: int) -> Callable[[], Point]:
+        return lambda: _cg_among(data, l1, l2, start, tol, order[:size], count)
+
+    # A lasso's support is at most about the number of rows, which on wide data is a small part.
+    size = SUPPORT_PER_ROW * len(start.cache)
+    if SUPPORT_PER_ROW * size > len(order):
+        return among(len(order))()
+    return lax.cond(count <= size, among(size), among(len(order)))
+
+
+def _cg_among(
+    data: QuadraticDatafit,
+    l1: Array,
+    l2: Array,
+    start: Point,
+    tol: Array,
+    features: Array,
+    count: Array,
+) -> Point:
+    """`_cg_on_support`, on vectors of these `features`, whose first `count` are the support."""
+    w, squared_norms = start.w[features], data.squared_norms[features]
+    inverse_curvature = safe_divide(jnp.ones_like(w), squared_norms + l2)
+    norms = jnp.sqrt(squared_norms)
     unit = FLAT_ROUNDINGS * float(jnp.finfo(tol.dtype).eps)
     residual_scale = _residual_scale(data, start.w)
-    zeros = jnp.zeros_like(start.w)
-    orthant = Box(jnp.where(start.w < 0, -jnp.inf, zeros), jnp.where(start.w > 0, jnp.inf, zeros))
+    zeros = jnp.zeros_like(w)
+    orthant = Box(jnp.where(w < 0, -jnp.inf, zeros), jnp.where(w > 0, jnp.inf, zeros))
 
     def residual_fn(w: Array, cache: Array) -> Array:
-        return data.active_correlations(cache, support, count) - l2 * w - l1 * jnp.sign(w)
+        return data.correlations_at(cache, features, count) - l2 * w - l1 * jnp.sign(w)
 
     def matvec(direction: Array) -> tuple[Array, Array]:
-        def add_row(index: Array, total: Array) -> Array:
-            return total + direction[support[index]] * data.rows[support[index]]
-
-        change = lax.fori_loop(jnp.int32(0), count, add_row, jnp.zeros_like(start.cache))
-        curvature = data.curvature(direction, change) + l2 * jnp.sum(direction * direction)
+        change = _combination(data.rows, features, count, direction)
+        curvature = data.curvature(direction, features, change)
+        curvature += l2 * jnp.sum(direction * direction)
         # Dependent columns leave directions in which both the loss's slope and its curvature are
         # rounding error. Unless the penalty leads along one, CG has diverged, and is undone.
-        size = jnp.sqrt(jnp.sum(data.squared_norms * direction * direction))
+        size = jnp.sqrt(jnp.sum(squared_norms * direction * direction))
         is_flat = curvature <= unit * data.loss_rounding(curvature / 2, size)
         is_led = l1 * jnp.abs(direction).sum() > unit * residual_scale * size
         return change, jnp.where(is_flat & ~is_led, jnp.nan, curvature)
@@ -242,9 +307,10 @@ def _cg_on_support(data: QuadraticDatafit, l1: Array, l2: Array, start: Point, t
     def is_unsolved(state: Iterate, residual: Array) -> Array:
         return jnp.max(jnp.abs(residual) * inverse_curvature * norms) > tol / CG_TOL_DIVISOR
 
-    end = projected_cg(
+    w, cache = projected_cg(
         orthant,
-        *start,
+        w,
+        start.cache,
         residual_fn=residual_fn,
         matvec=matvec,
         project=lambda w, v: jnp.where(w != 0, v, 0),
@@ -252,4 +318,4 @@ def _cg_on_support(data: QuadraticDatafit, l1: Array, l2: Array, start: Point, t
         is_unsolved=is_unsolved,
         max_steps=CG_STEPS_PER_VARIABLE * count + EXTRA_CG_STEPS,
     )
-    return trees.where(jnp.isnan(end[0]).any(), start, Point(*end))
+    return trees.where(jnp.isnan(w).any(), start, Point(start.w.at[features].set(w), cache))

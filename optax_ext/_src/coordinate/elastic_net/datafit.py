@@ -5,29 +5,15 @@ They are the naive and the covariance updates of Friedman, Hastie and Tibshirani
 which it then subtracts a multiple of `rows[j]`.
 """
 
-import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optax_ext._src.compat import platforms
+from optax_ext._src.coordinate.elastic_net import gram
+from optax_ext._src.coordinate.elastic_net.gram import Blocks, WeightedRows
 from optax_ext._src.core.numerics import safe_sqrt
 from optax_ext._src.linalg.products import matmul, sliced_dot
-
-# Our own (bench/sklearn_models.py). XᵀX is summed over blocks of rows, in strips of columns.
-CPU_BLOCK_ROWS = 256
-ACCELERATOR_BLOCK_ROWS = 2**16
-STRIP_WIDTH = 128
-MAX_STRIPS = 4
-
-
-class WeightedRows(NamedTuple):
-    rows: Array  # [X y].
-    weights: Array
 
 
 class CentredRows(NamedTuple):
@@ -54,12 +40,41 @@ class CentredRows(NamedTuple):
     def loss(self, w: Array, cache: Array) -> Array:
         return jnp.sum(self.weights * cache * cache) / 2
 
-    def for_steps(self) -> "NaiveUpdates":
+    def column(self, index: Array) -> "CentredRows":
+        x, centre = (lax.dynamic_slice_in_dim(a, index, 1, a.ndim - 1) for a in self[:2])
+        return self._replace(x=x, centre=centre)
+
+    def blocks(self, *, with_y: bool = False) -> Blocks:
+        def get(start: Array, size: int) -> WeightedRows:
+            x, y, weights = (
+                lax.dynamic_slice_in_dim(a, start, size) for a in (self.x, self.y, self.weights)
+            )
+            x -= self.centre[None]
+            return WeightedRows(jnp.column_stack([x, y]) if with_y else x, weights)
+
+        return Blocks(get, (len(self.x), len(self.centre) + with_y))
+
+    def naive_updates(self) -> "NaiveUpdates":
         roots = safe_sqrt(self.weights)
-        # Without the barriers XLA writes out X three times, to share steps with the other sums.
-        centre = lax.optimization_barrier(self.centre)
-        rows = lax.optimization_barrier(((self.x - centre[None]) * roots[:, None]).T)
+        rows = (self.x - self.centre[None]).T * roots[None]
+        # A vector has one layout. XLA would give a matrix several, and copy it for each.
+        rows = lax.optimization_barrier(rows.ravel()).reshape(rows.shape)
         return NaiveUpdates(rows, self.y * roots, jnp.sum(rows * rows, axis=1))
+
+    def covariance_updates(self) -> "CovarianceUpdates":
+        matrix = gram.whole(self.blocks(with_y=True))
+        diagonal = jnp.diagonal(matrix)
+        return CovarianceUpdates(matrix[:-1, :-1], matrix[-1, :-1], diagonal[-1], diagonal[:-1])
+
+    def covariance_updates_without_rows(self) -> "CovarianceUpdates":
+        """Returns the datafit for a caller that fills in `rows` from `gram.KnownRows`."""
+
+        def products(block: WeightedRows) -> tuple[Array, Array]:
+            rows, weights = block
+            return matmul(weights * rows[:, -1], rows), matmul(weights, rows * rows)
+
+        moments, norms = self.blocks(with_y=True).total(products, gram.CPU_BLOCK_ROWS)
+        return CovarianceUpdates(self.x[:0], moments[:-1], norms[-1], norms[:-1])
 
 
 class NaiveUpdates(NamedTuple):
@@ -73,8 +88,9 @@ class NaiveUpdates(NamedTuple):
     def y_squared(self) -> Array:
         return jnp.sum(self.y * self.y)
 
-    def cache(self, w: Array) -> Array:
-        return self.y - matmul(w, self.rows)
+    @property
+    def null_cache(self) -> Array:
+        return self.y
 
     def correlation(self, cache: Array, index: Array) -> Array:
         return sliced_dot(self.rows[index], cache)
@@ -89,16 +105,16 @@ class NaiveUpdates(NamedTuple):
         """Returns the loss's rounding error over eps, if `y` and the terms of `X w` have `size`."""
         return size * jnp.sqrt(2 * loss)
 
-    def active_correlations(self, cache: Array, order: Array, count: Array) -> Array:
-        """Returns correlations of which only those at `order[:count]` need be right."""
+    def correlations_at(self, cache: Array, features: Array, count: Array) -> Array:
+        """Returns those of `features`, of which only the first `count` need be right."""
 
         def body(index: Array, correlations: Array) -> Array:
-            return correlations.at[order[index]].set(self.correlation(cache, order[index]))
+            return correlations.at[index].set(self.correlation(cache, features[index]))
 
-        return lax.fori_loop(jnp.int32(0), count, body, jnp.zeros_like(self.squared_norms))
+        return lax.fori_loop(jnp.int32(0), count, body, jnp.zeros(len(features), cache.dtype))
 
-    def curvature(self, direction: Array, cache_change: Array) -> Array:
-        """Returns `‖X direction‖²`, given `cache_change = direction @ rows`."""
+    def curvature(self, direction: Array, features: Array, cache_change: Array) -> Array:
+        """Returns `‖X direction‖²`, given `cache_change = direction @ rows[features]`."""
         return jnp.sum(cache_change * cache_change)
 
 
@@ -109,32 +125,6 @@ class CovarianceUpdates(NamedTuple):
     moments: Array  # Xᵀy.
     y_squared: Array  # yᵀy.
     squared_norms: Array
-
-    @classmethod
-    def of(
-        cls, get_rows: Callable[[Array, int], WeightedRows], num_rows: int, width: int
-    ) -> "CovarianceUpdates":
-        """Returns the datafit. `get_rows(start, size)` gives rows, which are never all held."""
-        on_cpu = platforms.is_cpu()
-        size = min(CPU_BLOCK_ROWS if on_cpu else ACCELERATOR_BLOCK_ROWS, num_rows)
-        # Only the strips on and above the diagonal are multiplied.
-        num_strips = min(1 + width // STRIP_WIDTH, MAX_STRIPS)
-        cuts = list(itertools.pairwise(np.linspace(0, width + 1, num_strips + 1, dtype=int)))
-
-        def strips(block: WeightedRows) -> list[Array]:
-            weighted = block.rows * block.weights[:, None]
-            return [matmul(weighted[:, a:b].T, block.rows[:, a:]) for a, b in cuts]
-
-        def add_block(sums: list[Array], start: Array) -> tuple[list[Array], None]:
-            return jax.tree.map(jnp.add, sums, strips(get_rows(start, size))), None
-
-        first = 1 + (num_rows - 1) % size
-        starts = jnp.arange(first, num_rows, size, dtype=jnp.int32)
-        sums, _ = lax.scan(jax.checkpoint(add_block), strips(get_rows(jnp.int32(0), first)), starts)
-        padded = [jnp.pad(strip, ((0, 0), (width + 1 - strip.shape[1], 0))) for strip in sums]
-        upper = jnp.triu(jnp.concatenate(padded))
-        gram = upper + jnp.triu(upper, 1).T
-        return cls(gram[:-1, :-1], gram[-1, :-1], gram[-1, -1], jnp.diagonal(gram)[:-1])
 
     @property
     def null_cache(self) -> Array:
@@ -156,11 +146,11 @@ class CovarianceUpdates(NamedTuple):
         # The loss is a difference of sums as large as yᵀy.
         return size * size
 
-    def active_correlations(self, cache: Array, order: Array, count: Array) -> Array:
-        return cache
+    def correlations_at(self, cache: Array, features: Array, count: Array) -> Array:
+        return cache[features]
 
-    def curvature(self, direction: Array, cache_change: Array) -> Array:
-        return jnp.sum(direction * cache_change)
+    def curvature(self, direction: Array, features: Array, cache_change: Array) -> Array:
+        return jnp.sum(direction * cache_change[features])
 
 
 QuadraticDatafit = NaiveUpdates | CovarianceUpdates

@@ -141,7 +141,7 @@ def _fit(
         reg_covar = jnp.full(x.shape[1], reg_covar, dtype)
     # From the centre of the data, the means keep the digits that tell them apart.
     centre = lax.stop_gradient(matmul(weights / weights.sum(), x))[None]
-    rows = BlockedData.of(x - centre, weights, settings.components)
+    rows = BlockedData.of(x - centre, weights, settings.components, kind)
 
     def e_step(mixture: Mixture) -> tuple[Array, Array]:
         responsibilities, log_densities = steps.e_step(mixture, rows, kind)
@@ -185,13 +185,16 @@ def _fit(
 
     free = _num_free_parameters(solution.params, kind)
     criteria = (cost * free - 2 * solution.value for cost in (jnp.log(weights.sum()), 2))
-    aux = MixtureFit(*steps.posterior(solution.params, x - centre, kind, dtype), *criteria)
+    aux = MixtureFit(
+        *steps.unblocked(*steps.e_step(solution.params, rows, kind), len(x)), *criteria
+    )
     solution = map_params(solution, lambda mixture: mixture._replace(means=mixture.means + centre))
     if is_rounded:
         mixture = definite_in_float32(solution.params)
         rounded = jax.tree.map(lambda part: part + float64.rounding_error(part), mixture)
-        log_densities = steps.posterior(lax.stop_gradient(rounded), x, kind, dtype)[1]
-        loss = solution.value - jnp.sum(jnp.where(weights == 0, 0, weights * log_densities))
+        rounded = lax.stop_gradient(rounded._replace(means=rounded.means - centre))
+        terms = rows.weights * steps.e_step(rounded, rows, kind)[1]
+        loss = solution.value - jnp.sum(jnp.where(rows.weights == 0, 0, terms))
         # A log-likelihood has no natural zero, so the unit is one for each row.
         lost_to_rounding = ~(jnp.abs(loss) <= MAX_RELATIVE_GAP * weights.sum())
         value = solution.value - lax.stop_gradient(jnp.where(lost_to_rounding, loss, 0))

@@ -27,7 +27,7 @@ def initial_responsibilities(rows: BlockedData, num_clusters: int, key: Array) -
         responsibilities /= responsibilities.sum(axis=1, keepdims=True)
         weighted = responsibilities * rows.weights[:, None]
         sizes = weighted.sum(axis=(0, 2))[:, None]
-        means = matmul(weighted, rows.x.mT).sum(axis=0) / sizes
+        means = matmul(weighted, rows.by_rows).sum(axis=0) / sizes
         return jnp.where(sizes > 0, means, centres), responsibilities
 
     responsibilities = jnp.zeros_like(rows.x, shape=(len(rows.x), num_clusters, rows.x.shape[2]))

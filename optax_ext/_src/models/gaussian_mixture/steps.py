@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,16 @@ from jax import Array, lax
 from optax_ext._src.compat import platforms
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.linalg.products import matmul
-from optax_ext._src.termination.tolerances import ROUNDINGS
+from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
 
 KINDS = "full", "tied", "diag", "spherical"
 MATRIX_KINDS = "full", "tied"
 # These are our own (bench/sklearn_models.py).
-# The entries of a block's offsets from all the means, which on a CPU then stay in the cache.
+# The entries of a block's offsets from all the means. On a CPU they then stay in the cache, or for
+# a matrix, make products that are large enough to share among the cores.
 CPU_BLOCK_ENTRIES = 2**15
-ACCELERATOR_BLOCK_ENTRIES = 2**26
+CPU_MATRIX_BLOCK_ENTRIES = 2**17
+MAX_BATCH_ENTRIES = 2**26  # Of an accelerator's block, or of the blocks that run together.
 MIN_BLOCK_ROWS = 256
 MAX_UNROLLED_DIMENSIONS = 32  # A sum that is written out is twice as quick as a reduction.
 
@@ -80,25 +83,31 @@ def _posterior(mixture: Mixture, x: Any, covariance: str | None) -> tuple[Array,
 
 
 def posterior(mixture: Mixture, x: Array, kind: str, dtype: np.dtype) -> tuple[Array, Array]:
-    rows = BlockedData.of(x.astype(dtype), jnp.ones(len(x), dtype), len(mixture.weights))
+    rows = BlockedData.of(x.astype(dtype), jnp.ones(len(x), dtype), len(mixture.weights), kind)
     mixture = Mixture(*(part.astype(dtype) for part in mixture))
-    blocks, log_densities = e_step(mixture, rows, kind)
-    return blocks.mT.reshape(-1, blocks.shape[1])[: len(x)], log_densities.ravel()[: len(x)]
+    return unblocked(*e_step(mixture, rows, kind), len(x))
+
+
+def unblocked(responsibilities: Array, log_densities: Array, num_rows: int) -> tuple[Array, Array]:
+    """Returns the results of `e_step` with one entry for each row."""
+    by_rows = responsibilities.mT.reshape(-1, responsibilities.shape[1])
+    return by_rows[:num_rows], log_densities.ravel()[:num_rows]
 
 
 class BlockedData(NamedTuple):
     x: Array  # (blocks, d, rows of a block), so that the innermost axis is long.
+    by_rows: Array  # (blocks, rows of a block, d), for sums over the rows.
     weights: Array  # (blocks, rows of a block). Those of the padding are 0.
 
     @classmethod
-    def of(cls, x: Array, weights: Array, num_components: int) -> "BlockedData":
-        cpu = platforms.is_cpu()
-        max_entries = CPU_BLOCK_ENTRIES if cpu else ACCELERATOR_BLOCK_ENTRIES
+    def of(cls, x: Array, weights: Array, num_components: int, kind: str) -> "BlockedData":
+        max_entries = CPU_MATRIX_BLOCK_ENTRIES if kind == "full" else CPU_BLOCK_ENTRIES
+        max_entries = max_entries if platforms.is_cpu() else MAX_BATCH_ENTRIES
         max_rows = max(max_entries // (num_components * x.shape[1]), MIN_BLOCK_ROWS)
         size = min(1 << (max_rows.bit_length() - 1), len(x))
         padding = -len(x) % size
-        blocks = jnp.pad(x, ((0, padding), (0, 0)), "edge").reshape(-1, size, x.shape[1])
-        return cls(blocks.mT, jnp.pad(weights, (0, padding)).reshape(-1, size))
+        blocks = jnp.pad(x, ((0, padding), (0, 0))).reshape(-1, size, x.shape[1])
+        return cls(blocks.mT, blocks, jnp.pad(weights, (0, padding)).reshape(-1, size))
 
 
 def squared_distances(x: Array, centres: Array, scales: Array | None = None) -> Array:
@@ -132,23 +141,26 @@ def e_step(mixture: Mixture, rows: BlockedData, kind: str) -> tuple[Array, Array
             mahalanobis = squared_distances(matmul(whiteners, x), matmul(means, whiteners.T))
         else:
             mahalanobis = squared_distances(x, means, scales)
-        log_joint = log_normalizers[:, None] - mahalanobis / 2
+        # Without the barrier, XLA computes the distances again for each use.
+        log_joint = lax.optimization_barrier(log_normalizers[:, None] - mahalanobis / 2)
         shift = lax.stop_gradient(log_joint.max(axis=0, keepdims=True))
         terms = jnp.exp(log_joint - shift)
         total = terms.sum(axis=0, keepdims=True)
         return terms / total, (shift + jnp.log(total))[0]
 
-    return lax.map(jax.checkpoint(block_posterior), rows.x)
+    together = max(MAX_BATCH_ENTRIES // (num_components * rows.x[0].size), 1)
+    batch_size = None if kind in MATRIX_KINDS else min(together, len(rows.x))
+    return lax.map(jax.checkpoint(block_posterior), rows.x, batch_size=batch_size)
 
 
 def m_step(responsibilities: Array, rows: BlockedData, kind: str, reg_covar: Array) -> Mixture:
-    """Returns the next mixture. Means come first, as a variance from raw moments would cancel."""
+    """Returns the next mixture. Means come first, as a variance from raw moments may cancel."""
     weighted = responsibilities * rows.weights[:, None]
     width = rows.x.shape[1]
     eps = float(jnp.finfo(responsibilities.dtype).eps)
     # A component without rows stays finite.
     counts = weighted.sum(axis=(0, 2)) + eps**2 * rows.weights.sum()
-    means = matmul(weighted, rows.x.mT).sum(axis=0) / counts[:, None]
+    means = matmul(weighted, rows.by_rows).sum(axis=0) / counts[:, None]
 
     def scatter(x: Array, responsibilities: Array, weights: Array) -> Array:
         if kind == "tied":  # About each row's expected mean. The rest is added below.
@@ -165,11 +177,17 @@ def m_step(responsibilities: Array, rows: BlockedData, kind: str, reg_covar: Arr
 
     shape = covariance_shapes(*means.shape)["diag" if kind == "spherical" else kind]
     zeros = jnp.zeros(shape, means.dtype)
-    total = lax.scan(jax.checkpoint(add_block), zeros, (rows.x, responsibilities, rows.weights))[0]
+
+    def about_means() -> Array:
+        blocks = rows.x, responsibilities, rows.weights
+        return lax.scan(jax.checkpoint(add_block), zeros, blocks)[0]
+
     weights = counts / counts.sum()
     if kind not in MATRIX_KINDS:
+        total = _from_moments(weighted, rows, counts, means, about_means)
         variances = total / counts[:, None] + reg_covar[None]
         return Mixture(weights, means, variances if kind == "diag" else variances.mean(axis=1))
+    total = about_means()
     if kind == "tied":
         mean_differences = (means[:, None] - means[None]).reshape(-1, width)
         overlaps = matmul(weighted, responsibilities.mT).sum(axis=0).reshape(1, -1)
@@ -178,6 +196,19 @@ def m_step(responsibilities: Array, rows: BlockedData, kind: str, reg_covar: Arr
     symmetric = (covariances + covariances.mT) / 2
     regularized = symmetric + jnp.broadcast_to(jnp.diag(reg_covar), symmetric.shape)
     return make_definite(Mixture(weights, means, regularized), kind, eps)
+
+
+def _from_moments(
+    weighted: Array, rows: BlockedData, counts: Array, means: Array, otherwise: Callable[[], Array]
+) -> Array:
+    """Returns the sums of squares about the means, by one product unless that would lose digits."""
+    if means.dtype != np.float64:  # Float32 has none to spare.
+        return otherwise()
+    squares = matmul(weighted, rows.by_rows**2).sum(axis=0)
+    total = squares - counts[:, None] * means**2
+    eps = float(jnp.finfo(total.dtype).eps)
+    is_accurate = jnp.all(eps * squares <= eps**FUNCTION_PRECISION * total)
+    return lax.cond(is_accurate, lambda: total, otherwise)
 
 
 def make_definite(mixture: Mixture, kind: str, eps: float) -> Mixture:
