@@ -43,7 +43,7 @@ class Memory:
         return value
 
     def put(self, array: Array, index: Any, value: Array) -> Array:
-        array = lax.dynamic_update_index_in_dim(array, value, self._after_last(index), 0)
+        array = xla_cpu.store(array, self._after_last(index), value)
         self.get(array, index)
         return array
 

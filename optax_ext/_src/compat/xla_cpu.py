@@ -33,10 +33,11 @@ BLOCK_BYTES = 112 * 1024
 MARKED_TILE = 24
 
 ALIGNMENT = 64  # XLA on a CPU reads an array in place if it starts at a multiple of so many bytes.
-# jax 0.11.1, which Colab has, copies the whole array for each `dynamic_update_slice` in a loop.
-# There a loop over a table must use a scatter, and so cannot be one kernel. `scalar_loops` has no
-# such way out.
+# jax 0.11.1, which Colab has, copies the whole array for each `dynamic_update_slice` in a kernel
+# (https://github.com/jax-ml/jax/issues/40101). There a loop over a table must use a scatter, and so
+# cannot be one kernel. That is slower than copying up to so many bytes.
 STORES_IN_PLACE = jax.__version_info__[:3] != (0, 11, 1)
+_MAX_COPIED_BYTES = 2**12
 # Leaves small loops unfused. They then run several times slower, and compile in half the time.
 # XLA ignores the name of a pass that it does not have.
 QUICK_COMPILATION = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
@@ -152,6 +153,14 @@ def after_prefetch(table: Array, indices: Array) -> Array:
     touched = lax.optimization_barrier(at.get(mode="clip", wrap_negative_indices=False))
     is_nonzero = (touched[:, 0] != 0).astype(indices.dtype)
     return indices + lax.shift_right_logical(is_nonzero, jnp.ones_like(indices))
+
+
+def store(array: Array, index: Array, value: Array) -> Array:
+    """Returns `array` with `value` at an unsigned `index`, in a time that its size does not set."""
+    if STORES_IN_PLACE or array.nbytes <= _MAX_COPIED_BYTES:
+        return lax.dynamic_update_index_in_dim(array, value, index, 0)
+    # A scatter keeps the loop out of a kernel. With one index, XLA would make it a plain store.
+    return array.at[jnp.stack([index, index])].set(value, mode="clip")
 
 
 def scatter(array: Array, indices: Array, updates: Array, *, add: bool = False) -> Array:
