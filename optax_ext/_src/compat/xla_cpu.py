@@ -11,7 +11,7 @@ loop over large arrays.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from jax.extend.core import subjaxprs
 
 from optax_ext._src.compat import platforms
 
+_Tree = TypeVar("_Tree")
 # Some releases from jax 0.11 on leave a loop unfused if two independent operations in it each
 # have 256 KiB of operands, even if they only slice them. So a loop may see one large array, and
 # others up to this size in pairs. 0.12.2 fuses it, but the learner is still at least three times
@@ -40,7 +41,12 @@ STORES_IN_PLACE = jax.__version_info__[:3] != (0, 11, 1)
 _MAX_COPIED_BYTES = 2**12
 # Leaves small loops unfused. They then run several times slower, and compile in half the time.
 # XLA ignores the name of a pass that it does not have.
-QUICK_COMPILATION = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+QUICK_COMPILATION: dict[str, Any] = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+# Also leaves the code unoptimised, which saves another third. Up to jax 0.10 XLA has an older code
+# generator too, which takes half the time.
+QUICKEST_COMPILATION = QUICK_COMPILATION | {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICKEST_COMPILATION["xla_cpu_use_fusion_emitters"] = False
 
 # What a marked kernel is known to compile. Anything else, such as a sort or a callback in a user's
 # loss, leaves the loop unmarked.
@@ -63,6 +69,14 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def materialize(results: _Tree) -> _Tree:
+    """Returns a user's function's results, which XLA then computes only once.
+
+    It would copy a chain of scalar operations, as a Python loop makes, into each of its users.
+    """
+    return lax.optimization_barrier(results)
 
 
 def needs_mark() -> bool:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.constrained.problem import Duals, Problem, ValueFn
 from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import probe_vector
@@ -53,8 +54,8 @@ class Linearised(NamedTuple):
 
 def linearise(problem: Problem, params: PyTree, f: Any, grad: PyTree) -> Linearised:
     c, pullback = jax.vjp(problem.constraints, params)
-    f = jnp.asarray(f, problem.dtype)
-    return Linearised(problem, params, f, grad, c, lambda y: pullback(y)[0])
+    f, grad, c = map(materialize, (jnp.asarray(f, problem.dtype), grad, c))
+    return Linearised(problem, params, f, grad, c, lambda y: materialize(pullback(y)[0]))
 
 
 class Errors(NamedTuple):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.protocol import Report, SolverSpec, first_status
 from optax_ext._src.core.solution import History, Solution
@@ -192,7 +193,7 @@ class Loop:
     def _evaluate(self, params: PyTree) -> tuple[Any, PyTree]:
         if self.objective is None:
             return None, None
-        value, grad = jax.value_and_grad(self.objective)(params, *self.args)
+        value, grad = materialize(jax.value_and_grad(self.objective)(params, *self.args))
         return value.astype(trees.scalar_type(params)), jax.tree.map(jnp.conj, grad)
 
     def _grad(self, params: PyTree) -> PyTree:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import trees
 from optax_ext._src.termination.tolerances import value_noise
 from optax_ext._src.types import PyTree, Scalar
@@ -89,7 +90,7 @@ def search(
     min_step = float(trees.precision(params).eps) / jnp.maximum(relative_speed, tiny)
 
     def body(state: _SearchState) -> _SearchState:
-        value, grad = evaluate(state.step)
+        value, grad = materialize(evaluate(state.step))
         trial = Trial(state.step, value.astype(dtype), trees.dot(grad, direction))
         reduction = start.value - trial.value
         finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.slope)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import Report, first_status
@@ -100,7 +101,7 @@ def step(
     penalty: Penalty,
     tol: Array | None,
 ) -> ProximalGradientState:
-    evaluate = jax.jit(jax.value_and_grad(penalty.smooth(objective)))
+    evaluate = jax.jit(lambda x: materialize(jax.value_and_grad(penalty.smooth(objective))(x)))
     is_continuing = trees.close(params, state.iterate) & jnp.isfinite(state.report.residual)
     state = trees.where(is_continuing, state, init(params))
     if penalty.is_projection:  # The objective may have no value outside the set.

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import checks, protocol, recipes, trees
 from optax_ext._src.core.bounds import Box, bounds, check_bounds, check_numbers
 from optax_ext._src.core.builder import make_solver
@@ -134,7 +135,9 @@ def within_bounds(
             free_grad = box.projected_gradient(x, grad)  # g, with 0 at each active bound.
             return Point(x, value, grad, free_grad, jnp.abs(free_grad).max())
 
-        evaluate = jax.value_and_grad(objective)
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            return materialize(jax.value_and_grad(objective)(x))
+
         x = box.clip(x_given)
         given = jnp.asarray(value, x.dtype), ravel(trees.cast_like(grad, params))
         was_outside = jnp.any(x != x_given)

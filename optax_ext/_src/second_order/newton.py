@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import checks, recipes, trees
 from optax_ext._src.core.builder import make_method
 from optax_ext._src.core.protocol import Curvature
@@ -66,7 +67,7 @@ def _modified_newton_step(fun: ValueFn, params: PyTree, grad: PyTree) -> tuple[P
     H is first scaled to a unit diagonal, so that τ does not depend on the variables' units.
     """
     eps = float(trees.precision(params).eps)
-    hessian = jax.hessian(lambda x: fun(unravel(x, params)))(ravel(params))
+    hessian = materialize(jax.hessian(lambda x: fun(unravel(x, params)))(ravel(params)))
     matrix, scales = equilibrate_dense(hessian)
     grad = ravel(grad) / scales
     factor = jnp.linalg.cholesky(matrix)

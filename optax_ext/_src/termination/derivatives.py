@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import trees
 from optax_ext._src.core.bounds import Box
 from optax_ext._src.termination.candidate import Coordinates, relative_length
@@ -112,7 +113,7 @@ class Objective(NamedTuple):
         return self._replace(functions=functions, data=data)
 
     def evaluate(self, x: PyTree) -> Evaluation:
-        return self.functions[0](x, *self.data)
+        return materialize(self.functions[0](x, *self.data))
 
     @property
     def has_products(self) -> bool:
@@ -148,7 +149,7 @@ class LocalModel(NamedTuple):
         """With flat coordinates and exact products, `v` is a batch of vectors."""
         objective = self.objective
         if objective.has_products:
-            return objective.functions[1](v, self.x, *objective.data)
+            return materialize(objective.functions[1](v, self.x, *objective.data))
         length = relative_length(v, self.sizes)
         h = float(trees.precision(self.x).eps) ** (1 / 3) / jnp.where(length > 0, length, 1)
         ends = [self.along(step, v) for step in (h, -h)]

@@ -1,10 +1,11 @@
 """Walks over a jaxpr's equations, and records them to run later."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, subjaxprs
 
 from optax_ext._src.compat.jaxpr_layout import Body
 
@@ -30,6 +31,12 @@ def cached(jaxpr: Any, key: Hashable, derive: Callable[[], Any]) -> Any:
 
 def callee(equation: JaxprEqn) -> Body:
     return Body.of(equation.params[CALLS[equation.primitive.name]])
+
+
+def max_entries(jaxpr: Any) -> int:
+    """Returns the size of the largest array that it computes."""
+    shapes = (getattr(var.aval, "shape", ()) for eqn in jaxpr.eqns for var in eqn.outvars)
+    return max([1, *map(math.prod, shapes), *map(max_entries, subjaxprs(jaxpr))])
 
 
 def as_function(equation: JaxprEqn, **changes: Any) -> Callable[..., list[Any]]:
@@ -71,9 +78,13 @@ def walk(
 class Slot:
     """Stands for a tape's input or a step's result. Any other operand is a constant."""
 
+    def __init__(self, aval: Any) -> None:
+        self.aval = aval
+
 
 def new_slots(like: Sequence[Any]) -> list[Slot]:
-    return [Slot() for _ in like]
+    """Returns one for each variable or slot."""
+    return [Slot(each.aval) for each in like]
 
 
 class Step(NamedTuple):

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import subjaxprs
 
 from optax_ext._src.compat import platforms
-from optax_ext._src.tracing import capture
+from optax_ext._src.tracing import capture, jaxprs
 
-# A solve is small if no array in it has more entries. A core goes through so many in about the time
-# of one launch. It has not been tuned on an accelerator: bench/accelerator.py shows the crossover.
+# A solve is small if no array in it has more entries. Our own, and not tuned on an accelerator:
+# bench/accelerator.py shows the crossover.
 MAX_SMALL_ENTRIES = 2**16
 _max_entries = contextvars.ContextVar[float]("max_entries", default=0)
 
@@ -71,11 +70,6 @@ def check(jitted: Any, inputs: tuple[Any, ...]) -> None:
     if is_placed(inputs) or any(getattr(x, "size", 1) > limit for x in jax.tree.leaves(inputs)):
         raise Stays
     if not hasattr(jitted, "largest"):
-        jitted.largest = _largest(jitted.trace(*inputs).jaxpr.jaxpr)
+        jitted.largest = jaxprs.max_entries(jitted.trace(*inputs).jaxpr.jaxpr)
     if jitted.largest > limit:
         raise Stays
-
-
-def _largest(jaxpr: Any) -> int:
-    shapes = (getattr(var.aval, "shape", ()) for eqn in jaxpr.eqns for var in eqn.outvars)
-    return max([*map(math.prod, shapes), *map(_largest, subjaxprs(jaxpr))], default=0)

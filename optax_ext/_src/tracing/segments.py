@@ -1,7 +1,7 @@
 """Runs a program in segments, so that programs with a part in common compile that part once.
 
 A certificate takes longer to compile than the method before it, and is the same for every method
-on one problem. It is compiled on another thread meanwhile, and `rare` branches only when they are
+on one problem. Segments are compiled side by side, and `rare` branches only when they are
 reached. And between segments Python can run on the caller's thread.
 Under `jit`, `vmap` or `grad` a program is compiled whole.
 """
@@ -26,6 +26,8 @@ _SHARED, _ON_HOST = "shared_segment", "host_segment"
 # A segment with results this small, of a problem without loops of the user's, runs in a
 # millisecond however it is compiled. It is a certificate of up to 256 parameters.
 _MAX_SMALL_RESULTS = 2**9 + 2**4
+# If none of its arrays has more entries than this, it does so even without vectorisation.
+_MAX_TINY_ENTRIES = 2**10
 # Above so many entries in its operands, running a segment twice could cost more than compiling it.
 _MAX_LAZY_OPERANDS = 2**20
 _shared: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -97,7 +99,7 @@ def _operand_slots(steps: list[Step], outputs: list[Any]) -> list[Slot]:
 class _Segment:
     """A compiled jaxpr. With effects it is compiled whole, since they must happen once."""
 
-    def __init__(self, body: Body, is_light: bool) -> None:
+    def __init__(self, body: Body, options: dict[str, Any] | None = None) -> None:
         self._whole = jax.jit(functools.partial(jax.core.eval_jaxpr, body.jaxpr, body.consts))
         self._types = [var.aval for var in body.jaxpr.invars]
         self._is_lazy = (
@@ -105,8 +107,6 @@ class _Segment:
             and sum(aval.size for aval in self._types) <= _MAX_LAZY_OPERANDS
             and any(map(rare.holds_branch, body.jaxpr.eqns))
         )
-        is_small = sum(var.aval.size for var in body.jaxpr.outvars) <= _MAX_SMALL_RESULTS
-        options = xla_cpu.QUICK_COMPILATION if is_light and is_small else None
         lean = functools.partial(rare.without_branches, body)
         self._first = jax.jit(lean, compiler_options=options) if self._is_lazy else self._whole
         self._compiling: threading.Thread | None = None
@@ -132,9 +132,18 @@ def _compile(lowered: Any) -> None:
         lowered.compile()
 
 
+def _compiler_options(body: Body) -> dict[str, Any] | None:
+    """Returns those for a certificate without loops of the user's, which takes few steps."""
+    if sum(var.aval.size for var in body.jaxpr.outvars) > _MAX_SMALL_RESULTS:
+        return None
+    largest = max(jaxprs.max_entries(body.jaxpr), *(var.aval.size for var in body.jaxpr.invars))
+    is_tiny = largest <= _MAX_TINY_ENTRIES
+    return xla_cpu.QUICKEST_COMPILATION if is_tiny else xla_cpu.QUICK_COMPILATION
+
+
 def _shared_function(equation: JaxprEqn, is_light: bool) -> _Segment:
-    key = keys.key_of(equation.params["jaxpr"], with_rules=False)
-    return _shared.setdefault(key, _Segment(jaxprs.callee(equation), is_light))
+    key, body = keys.key_of(equation.params["jaxpr"], with_rules=False), jaxprs.callee(equation)
+    return _shared.setdefault(key, _Segment(body, _compiler_options(body) if is_light else None))
 
 
 def _host_function(equation: JaxprEqn) -> Callable[..., Any]:
@@ -159,38 +168,26 @@ def _host_loop(equation: JaxprEqn) -> Callable[..., Any]:
     return run
 
 
-def _lazy_segment(tape: Tape, is_light: bool) -> Callable[..., Sequence[Any]]:
-    """Returns the tape as a `_Segment`, which it becomes once the types of its inputs are known."""
-    made: list[_Segment] = []
-
-    def run(*operands: Any) -> Sequence[Any]:
-        if not made:
-            made.append(_Segment(Body.of(jax.make_jaxpr(tape.run)(*operands)), is_light))
-        return made[0](*operands)
-
-    return run
-
-
 def _plain_segment(
-    steps: list[Step],
-    outputs: list[Any],
-    results: list[Slot],
-    donated: Container[Slot] = (),
-    compile: Callable[[Tape], Any] | None = None,
+    steps: list[Step], outputs: list[Any], results: list[Slot], donated: Container[Slot] | None
 ) -> Step:
-    """Returns one compiled step that computes `outputs`, and puts them in `results`."""
+    """Returns one compiled step that computes `outputs`, and puts them in `results`.
+
+    `donated` is None outside a loop.
+    """
     computed = {slot for step in steps for slot in step.results}
     operands = [slot for slot in _operand_slots(steps, outputs) if slot not in computed]
-    numbers = [number for number, slot in enumerate(operands) if slot in donated]
     tape = Tape(operands, steps, outputs)
-    run = compile(tape) if compile else jax.jit(tape.run, donate_argnums=numbers)
-    return Step(run, operands, results)
+    if donated is None:
+        traced = jax.make_jaxpr(tape.run)(*(slot.aval for slot in operands))
+        return Step(_Segment(Body.of(traced)), operands, results)
+    numbers = [number for number, slot in enumerate(operands) if slot in donated]
+    return Step(jax.jit(tape.run, donate_argnums=numbers), operands, results)
 
 
 def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -> Tape:
     marked: list[Step] = []
     groups: list[list[Step]] = [[]]  # The steps before, between and after those.
-    with_branches: set[Slot] = set()  # The results of the steps that hold rare ones.
 
     def record(equation: JaxprEqn, operands: list[Any]) -> list[Slot]:
         if _passes_flag(equation):
@@ -207,7 +204,6 @@ def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -
             operands = operands[: -len(carry)] + carry
         else:
             groups[-1].append(Step(jaxprs.as_function(equation), operands, results))
-            with_branches.update(results if rare.holds_branch(equation) else ())
             return results
         marked.append(Step(function, operands, results))
         groups.append([])
@@ -220,8 +216,9 @@ def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -
     segments: list[Step] = []
     if (last := groups.pop()) or not is_loop:
         # The last segment returns every output, so that each is a new JAX array.
-        segments.append(_plain_segment(last, outputs, new_slots(outputs)))
-        outputs = segments[0].results
+        results = new_slots(body.jaxpr.outvars)
+        segments.append(_plain_segment(last, outputs, results, () if is_loop else None))
+        outputs = results
     for group in reversed(groups):
         segments.insert(0, marked.pop())
         needed = set(_operand_slots(segments, outputs))
@@ -230,9 +227,7 @@ def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -
         donated = {
             old for old, new in successors.items() if any(new is slot for slot in live)
         } - needed
-        is_lazy = not is_loop and any(with_branches.intersection(step.results) for step in group)
-        lazily = functools.partial(_lazy_segment, is_light=is_light) if is_lazy else None
-        segments.insert(0, _plain_segment(group, live, live, donated, lazily))
+        segments.insert(0, _plain_segment(group, live, live, donated if is_loop else None))
     return Tape(arguments, segments, outputs)
 
 

@@ -64,7 +64,7 @@ class Function(NamedTuple):
 
     @property
     def max_intermediate(self) -> int:
-        return max((_entries(var) for eqn in self.equations() for var in eqn.outvars), default=1)
+        return jaxprs.max_entries(self.body.jaxpr)
 
     @property
     def num_entries(self) -> int:
@@ -157,13 +157,28 @@ def _wide_types(body: Body) -> list[Any]:
 def _record_wide(body: Body) -> Callable[..., list[Any]]:
     """Evaluates now what does not depend on the arguments, and returns the rest as a function."""
     steps: list[Step] = []
+    # A function's numbers come in one vector. Widened one by one, each would be a kernel.
+    unpacked: dict[int, tuple[Any, Slot]] = {}
+
+    def add_step(equation: JaxprEqn, operands: list[Any]) -> list[Slot]:
+        def wide(x: Any) -> Any:
+            if id(x) in unpacked:
+                return unpacked[id(x)][1]
+            return x if isinstance(x, Slot) else widen(x)
+
+        results = new_slots(equation.outvars)
+        steps.append(
+            Step(functools.partial(_apply_wide, equation), [*map(wide, operands)], results)
+        )
+        return results
 
     def record(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if not any(isinstance(operand, Slot) for operand in operands):
-            return _apply_to_data(equation, *operands)
-        wide = [x if isinstance(x, Slot) else widen(x) for x in operands]
-        results = new_slots(equation.outvars)
-        steps.append(Step(functools.partial(_apply_wide, equation), wide, results))
+        if any(isinstance(operand, Slot) for operand in operands):
+            return add_step(equation, operands)
+        results = _apply_to_data(equation, *operands)
+        if equation.primitive.name == "unstack":
+            pairs = zip(results, add_step(equation, operands), strict=True)
+            unpacked.update((id(result), (result, slot)) for result, slot in pairs)
         return results
 
     inputs = new_slots(body.jaxpr.invars)

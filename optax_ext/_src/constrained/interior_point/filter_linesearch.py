@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.constrained.interior_point.barrier import Barrier, Derivatives, Iterate
 from optax_ext._src.constrained.interior_point.kkt_system import KKTSystem
 from optax_ext._src.core import trees
@@ -104,7 +105,7 @@ def search(
             lambda: (newton_direction, last.alpha, newton_alpha_z),
         )
         x = barrier.box.clip(current.x + alpha * direction.x)
-        f, c = barrier.evaluate(x)
+        f, c = materialize(barrier.evaluate(x))
         slacks = current.slacks + alpha * direction.slacks
         # Departure: a slack is reset to −c, and adds nothing to θ, unless that would halve it.
         slacks = jnp.where(barrier.is_ineq & (-c > slacks / 2), -c, slacks)

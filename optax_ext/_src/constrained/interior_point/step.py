@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.constrained import restoration, sparsity
 from optax_ext._src.constrained.interior_point import filter_linesearch, kkt_system
 from optax_ext._src.constrained.interior_point.barrier import Barrier, Derivatives, Iterate
@@ -217,6 +218,7 @@ def _derivatives(barrier: Barrier, x: Array, duals: Array) -> Derivatives:
         *_, hessian, jacobian, is_misfit = barrier.structure.expand(
             products, x, duals, barrier.free
         )
+    f, c, grad, hessian, jacobian = materialize((f, c, grad, hessian, jacobian))
     f_noise = VALUE_ROUNDINGS * barrier.eps * matmul(jnp.abs(grad), jnp.abs(x))
     c_noise = VALUE_ROUNDINGS * barrier.eps * matvec(absolute(jacobian), jnp.abs(x))
     return Derivatives(f, c, grad, jacobian, hessian, f_noise, c_noise, is_misfit)
