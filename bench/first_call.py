@@ -2,7 +2,8 @@
 
 python bench/first_call.py [--rounds N]
 
-The problem is Rosenbrock's with 10 variables, in JAX's default mode and outside `jit`.
+The problem is Rosenbrock's with 10 variables, in JAX's default mode and outside `jit`. A second is
+a fit of 3 parameters whose objective is a Python loop over 40 points, and so a long program.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from timing import print_setup
 import optax_ext as ox
 from optax_ext import *  # noqa: F403  (So that no import is timed.)
 
-PEER = "Optimistix's BFGS"
+PEER, LOOP = "Optimistix's BFGS", ", a Python loop"
 
 
 def residuals(x):
@@ -36,12 +37,24 @@ def ball(x):
     return x @ x - 5
 
 
-def minimizing(name, **options):
-    return lambda x: ox.minimize(rosenbrock, x, getattr(ox, name)(**options))
+def looped(x, args=None):
+    times = np.linspace(0, 3, 40)
+    values = np.exp(-times) + np.random.default_rng(0).normal(0.5, 0.05, len(times))
+    return sum(
+        (x[0] * jnp.exp(-x[1] * t) + x[2] - y) ** 2 for t, y in zip(times, values, strict=True)
+    )
+
+
+def minimizing(name, fun=rosenbrock, **options):
+    return lambda x: ox.minimize(fun, x, getattr(ox, name)(**options))
+
+
+def peer(fun):
+    return lambda x: optimistix.minimise(fun, optimistix.BFGS(1e-6, 1e-6), x, max_steps=1000)
 
 
 SOLVES = {
-    PEER: lambda x: optimistix.minimise(rosenbrock, optimistix.BFGS(1e-6, 1e-6), x, max_steps=1000),
+    PEER: peer(rosenbrock),
     **{
         f"`{name}`": minimizing(name)
         for name in ("bfgs", "dfp", "lbfgs", "nonlinear_cg", "newton", "newton_cg")
@@ -53,18 +66,22 @@ SOLVES = {
         f"`{name}`": minimizing(name, ineq=ball)
         for name in ("interior_point", "augmented_lagrangian")
     },
+    PEER + LOOP: peer(looped),
+    "`bfgs`" + LOOP: minimizing("bfgs", looped),
+    "`interior_point`" + LOOP: minimizing("interior_point", looped, ineq=ball),
 }
 
 
 def measure(name):
     """`(seconds, lines of StableHLO under jit)`."""
     start = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, 10), jnp.float32)
+    start, is_peer = jnp.ones(3) if name.endswith(LOOP) else start, name.startswith(PEER)
     jax.jit(jnp.negative)(start).block_until_ready()  # The compiler's own start is not timed.
     began = time.perf_counter()
     solution = jax.block_until_ready(SOLVES[name](start))
     seconds = time.perf_counter() - began
-    assert name == PEER or solution.success, name
-    whole = jax.jit(lambda x: getattr(SOLVES[name](x), "value" if name == PEER else "params"))
+    assert is_peer or solution.success, name
+    whole = jax.jit(lambda x: getattr(SOLVES[name](x), "value" if is_peer else "params"))
     return seconds, whole.lower(start).as_text().count("\n")
 
 
@@ -85,7 +102,8 @@ def main():
             )
     best = {name: min(found) for name, found in results.items()}
     rows = {
-        name: [seconds, seconds / best[PEER][0], lines] for name, (seconds, lines) in best.items()
+        name: [seconds, seconds / best[PEER + LOOP * name.endswith(LOOP)][0], lines]
+        for name, (seconds, lines) in best.items()
     }
     tables.show("first-call", ["Method", "Seconds", "Times the peer's", "Lines of StableHLO"], rows)
     for name in ("`bfgs`", "`interior_point`"):

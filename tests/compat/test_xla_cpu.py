@@ -72,6 +72,20 @@ def test_an_operand_that_xla_finds_no_use_for_does_not_abort_the_process():
     assert total(*given) == jax.jit(lambda: total(*given))() == 4
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="this jax drops barriers before it fuses"
+)
+def test_a_materialized_chain_of_scalars_is_computed_once():
+    def num_products(wrap):
+        def users(x):
+            value = wrap(sum((x[0] - shift) * x[1] for shift in range(1, 21)))
+            return [jnp.where(value > bound, x[0], x[1]) for bound in range(5)]
+
+        return jax.jit(users).lower(jnp.ones(2)).compile().as_text().count(" multiply(")
+
+    assert num_products(xla_cpu.materialize) <= 20 < num_products(lambda value: value)
+
+
 @pytest.mark.parametrize("add", [False, True])
 def test_a_loop_of_stores_is_a_scatter(add):
     array, indices = np.arange(8, dtype="f4").reshape(4, 2), np.array([3, 4, 0, 9], np.uint32)

@@ -13,7 +13,7 @@ from jax import Array
 from optax_ext._src.compat import equinox
 from optax_ext._src.core import checks
 from optax_ext._src.drivers.progress import NO_BAR, Bars, import_tqdm
-from optax_ext._src.tracing import callbacks, interrupts, segments, staging
+from optax_ext._src.tracing import callbacks, float64, interrupts, precision, segments, staging
 from optax_ext._src.types import PyTree
 
 Callback = Callable[[int, float, float, PyTree], Any]
@@ -107,11 +107,10 @@ class Monitor(NamedTuple):
 
 def _in_current_settings(callback: Callback) -> Callback:
     """It is called from inside a solve, which changes these settings."""
-    x64 = jax.config.values["jax_enable_x64"]
-    precision = jax.config.values["jax_default_matmul_precision"]
+    x64, products = float64.is_enabled(), precision.current()
 
     def call(*snapshot: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+        with jax.enable_x64(x64), jax.default_matmul_precision(products):
             return callback(*snapshot)
 
     return call

@@ -54,8 +54,8 @@ def linear_learner(
             momentum, or one from `ox.from_rule`.
         num_features: The size of the table. Every index must be below it.
         loss: `"logistic"` or `"hinge"` (labels 0/1 or −1/+1, or for the first rates from 0 to 1),
-            `"squared"` (`(m − y)² / 2`),
-            `"poisson"` (`exp(m) − y m`), or a function of one margin and one label.
+            `"squared"` (`(m − y)² / 2`), `"poisson"` (`exp(m) − y m`), or a function of one margin
+            and one label.
         intercept: Whether to learn one. It follows the same rule, unpenalised.
         batch_size: Rows in a step, which takes the mean over them of `weight × gradient`.
         num_models: Trains this many models in one pass. Hyperparameters may then have shape

@@ -124,9 +124,8 @@ class SparseRows:
         elif values is None:
             rows = cls._from_distinct(*duplicates.count_distinct(indices))
         else:
-            present, has_repeats = indices >= 0, duplicates.repeats_in_table(indices)
-            offsets = duplicates.offsets_of(present)
-            rows = cls._from_csr(indices[present], values[present], offsets, has_repeats)
+            entries = columns.table_entries(indices, values, None)
+            rows = cls._from_csr(*entries, duplicates.repeats_in_table(indices))
         return rows._with_labels(y, weights, base_margins)
 
     @classmethod

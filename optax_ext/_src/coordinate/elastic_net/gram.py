@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from optax_ext._src.compat import platforms
 from optax_ext._src.linalg.products import matmul
+from optax_ext._src.tracing import interrupts
 
 # Our own (bench/sklearn_models.py). XᵀX is summed over blocks of rows, in strips of columns.
 CPU_BLOCK_ROWS = 256
@@ -91,4 +92,7 @@ class KnownRows(NamedTuple):
             rows = blocks.total(products, CPU_BLOCK_ROWS_PER_PASS)
             return KnownRows(known.rows.at[new].set(rows), known.is_known.at[new].set(True))
 
-        return lax.while_loop(lambda known: jnp.any(is_needed & ~known.is_known), add_rows, self)
+        def lacks_rows(known: KnownRows) -> Array:
+            return jnp.any(is_needed & ~known.is_known)
+
+        return interrupts.while_loop(lacks_rows, add_rows, self)

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from optax_ext._src.io.chunks import SourceLocations
+from optax_ext._src.io.features import cells
 from optax_ext._src.scoring.hashes import MAX_TABLE_SIZE
-from optax_ext._src.scoring.spelling import MAX_QUOTED_CHARACTERS
 from optax_ext._src.sparse.rows import RowError
 
 BLOCK_BYTES = 2**22  # Tokens take many times their text, and are scanned many times.
@@ -52,12 +52,12 @@ def fold_indices(names: pl.Series) -> pl.Series:
 
 def check_single_labels(labels: pl.Series) -> None:
     for row in labels.str.contains("[,:]").arg_true():
-        label = labels[row][:MAX_QUOTED_CHARACTERS]
-        raise RowError(row, f"has {label!r} as its label, which is a feature or several labels")
+        label = cells.quoted(labels, row)
+        raise RowError(row, f"has {label} as its label, which is a feature or several labels")
 
 
 def reject(bad: pl.Series, tokens: pl.Series, offsets: np.ndarray, reason: str) -> None:
     """Raises for the first bad token, which it quotes."""
     for position in bad.arg_true()[:1]:
         row = int(offsets.searchsorted(position, "right")) - 1
-        raise RowError(row, f"has {tokens[position][:MAX_QUOTED_CHARACTERS]!r}, {reason}")
+        raise RowError(row, f"has {cells.quoted(tokens, position)}, {reason}")
