@@ -72,9 +72,9 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def materialize(results: _Tree) -> _Tree:
-    """Returns a user's function's results, which XLA then computes only once.
+    """Returns `results`, which XLA then computes only once.
 
-    It would copy a chain of scalar operations, as a Python loop makes, into each of its users.
+    It would copy a chain of elementwise operations, as a Python loop makes, into each of its users.
     """
     return lax.optimization_barrier(results)
 

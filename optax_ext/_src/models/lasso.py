@@ -290,20 +290,15 @@ def _least_squares(
     )
     centred = CentredRows(x, x_mean, y - y_mean[0], normalized_weights)
     datafit, smooth = _datafits(centred, is_path)
-    strongest = centred.column(jnp.argmax(jnp.abs(datafit.correlations(datafit.null_cache))))
-    largest = jnp.abs(datafit.correlations(datafit.null_cache)).max()
-    # Its value is what the steps compute, so that they leave every coefficient at 0 there.
-    differentiable = jnp.abs(strongest.correlations(centred.y)[0])
-    l1_max = lax.stop_gradient(largest) + (differentiable - lax.stop_gradient(differentiable))
+    # `l1_max` has the value that the steps compute, so they leave every coefficient at 0 there.
+    # Its derivative needs only the strongest column.
+    strengths = lax.stop_gradient(jnp.abs(datafit.correlations(datafit.null_cache)))
+    differentiable = jnp.abs(centred.column(jnp.argmax(strengths)).correlations(centred.y)[0])
+    l1_max = strengths.max() + (differentiable - lax.stop_gradient(differentiable))
 
     def rounding_loss(params: Array, coef: Array, intercept: Array) -> Array:
         offset = intercept + matmul(coef, x_mean)
-        if isinstance(smooth, CentredRows):
-            change = smooth._replace(y=jnp.zeros_like(y)).cache(coef)
-            curvature = 2 * smooth.loss(coef, change)
-        else:
-            curvature = matmul(coef, matmul(smooth.rows, coef))
-        return (offset * offset + curvature + l2 * matmul(coef, coef)) / 2
+        return (offset * offset + smooth.quadratic_form(coef) + l2 * matmul(coef, coef)) / 2
 
     return glm.Formulation(
         method=lambda l1: coordinate_descent.make_transformation(datafit, smooth, l1, l2),

@@ -31,6 +31,7 @@ from optax_ext._src.tracing import (
     keys,
     mistakes,
     placement,
+    precision,
     segments,
 )
 
@@ -114,7 +115,7 @@ class _Context(NamedTuple):
     def current(cls) -> "_Context":
         config: Any = jax.config
         mesh = jax.sharding.get_abstract_mesh()
-        return cls(config.jax_enable_x64, config.jax_default_matmul_precision, mesh)
+        return cls(config.jax_enable_x64, precision.current(), mesh)
 
     def entered(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()

@@ -46,6 +46,7 @@ CG_STEPS_PER_VARIABLE = 2
 EXTRA_CG_STEPS = 11
 ROWS_PER_SUM = 4  # Rows are added so many at a time, which spares loads and stores of the sum.
 SUPPORT_PER_ROW = 2  # CG works on vectors this much longer than a column, if the support fits.
+MIN_SHORTENING = 2  # Only vectors shorter by this factor repay compiling CG twice.
 FLAT_ROUNDINGS = 100  # CG trusts no slope or curvature below so many of its roundings.
 # A working set adds as many variables as the support has, and so many more.
 MAX_EXTRA_VARIABLES = 20
@@ -267,7 +268,7 @@ def _cg_on_support(data: QuadraticDatafit, l1: Array, l2: Array, start: Point, t
 
     # A lasso's support is at most about the number of rows, which on wide data is a small part.
     size = SUPPORT_PER_ROW * len(start.cache)
-    if SUPPORT_PER_ROW * size > len(order):
+    if MIN_SHORTENING * size > len(order):
         return among(len(order))()
     return lax.cond(count <= size, among(size), among(len(order)))
 

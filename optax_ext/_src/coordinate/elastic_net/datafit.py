@@ -27,12 +27,16 @@ class CentredRows(NamedTuple):
     y: Array  # Centred.
     weights: Array
 
-    @property
-    def null_cache(self) -> Array:
-        return self.y
+    def _product(self, w: Array) -> Array:
+        return jnp.sum((self.x - self.centre[None]) * w[None], axis=1)
 
     def cache(self, w: Array) -> Array:
-        return self.y - jnp.sum((self.x - self.centre[None]) * w[None], axis=1)
+        return self.y - self._product(w)
+
+    def quadratic_form(self, w: Array) -> Array:
+        """Returns `‖X w‖²`."""
+        product = self._product(w)
+        return jnp.sum(self.weights * product * product)
 
     def correlations(self, cache: Array) -> Array:
         return jnp.sum((self.x - self.centre[None]) * (self.weights * cache)[:, None], axis=0)
@@ -132,6 +136,9 @@ class CovarianceUpdates(NamedTuple):
 
     def cache(self, w: Array) -> Array:
         return self.moments - matmul(self.rows, w)
+
+    def quadratic_form(self, w: Array) -> Array:
+        return matmul(w, matmul(self.rows, w))
 
     def correlation(self, cache: Array, index: Array) -> Array:
         return cache[index]

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_ext._src.compat import platforms
+from optax_ext._src.compat.xla_cpu import materialize
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
@@ -141,8 +142,7 @@ def e_step(mixture: Mixture, rows: BlockedData, kind: str) -> tuple[Array, Array
             mahalanobis = squared_distances(matmul(whiteners, x), matmul(means, whiteners.T))
         else:
             mahalanobis = squared_distances(x, means, scales)
-        # Without the barrier, XLA computes the distances again for each use.
-        log_joint = lax.optimization_barrier(log_normalizers[:, None] - mahalanobis / 2)
+        log_joint = materialize(log_normalizers[:, None] - mahalanobis / 2)
         shift = lax.stop_gradient(log_joint.max(axis=0, keepdims=True))
         terms = jnp.exp(log_joint - shift)
         total = terms.sum(axis=0, keepdims=True)
