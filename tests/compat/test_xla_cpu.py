@@ -32,7 +32,11 @@ def dispatched_loops(function, *args):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in RULES), ("ftrl", {"batch_size": 16}), ("ftrl", {"num_models": 4})],
+    [
+        *((name, {}) for name in RULES),
+        ("ftrl", {"batch_size": 16}),
+        *(("ftrl", {"num_models": count}) for count in (4, 16)),
+    ],
 )
 @one_kernel
 def test_only_the_loop_over_blocks_is_dispatched(name, options):
@@ -48,6 +52,20 @@ def test_the_mark_is_used_by_just_the_versions_that_need_it(monkeypatch):
     num_dispatched = dispatched_loops(learner.learn, learner.init(), ROWS)
     jax.clear_caches()  # No later test may get this program.
     assert (num_dispatched > 1) == is_used
+
+
+@pytest.mark.skipif(xla_cpu.needs_mark(), reason="this jax is not asked to prefetch")
+def test_xla_keeps_a_prefetch_and_its_zeros():
+    table, indices = jnp.array([[1.0, 2], [0, 0], [np.nan, 1]]), jnp.array([2, 0, 1, 7], "uint32")
+    compiled = jax.jit(xla_cpu.prefetch).lower(table, indices).compile()
+    assert " gather(" in compiled.as_text()
+    assert compiled(table, indices).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (4, 8), (3, 5, 2)])
+def test_interleaving_is_stacking(shape):
+    vectors = list(np.random.default_rng(0).normal(size=shape).astype("f4"))
+    assert_same(np.asarray(xla_cpu.interleave(vectors)), np.stack(vectors, 1))
 
 
 def test_a_loss_that_no_kernel_can_hold_is_learnt_all_the_same():

@@ -10,7 +10,7 @@ loop over large arrays.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -39,6 +39,7 @@ ALIGNMENT = 64  # XLA on a CPU reads an array in place if it starts at a multipl
 # cannot be one kernel. That is slower than copying up to so many bytes.
 STORES_IN_PLACE = jax.__version_info__[:3] != (0, 11, 1)
 _MAX_COPIED_BYTES = 2**12
+CACHE_LINE_BYTES = 64
 # Leaves small loops unfused. They then run several times slower, and compile in half the time.
 # XLA ignores the name of a pass that it does not have.
 QUICK_COMPILATION: dict[str, Any] = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
@@ -155,18 +156,29 @@ def one_kernel(function: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def after_prefetch(table: Array, indices: Array) -> Array:
-    """Returns `indices` unchanged, once an entry of each `table[index, slot]` has been read.
+def prefetch(table: Array, indices: Array) -> Array:
+    """Reads an entry of each `table[index, slot]`, and returns zeros like `indices`.
 
     A loop of such short steps has many cache misses under way at once, so a gather after it is
-    quicker by more than it costs. XLA does not see that the term that orders them is 0.
+    quicker by more than it costs. Add a zero to what must come after: XLA does not see that it is.
     """
     if not platforms.is_cpu() or not jax.typeof(table).sharding.mesh.empty:
-        return indices
-    at = lax.stop_gradient(table).at[indices, :, *[0] * (table.ndim - 2)]
+        return jnp.zeros_like(indices)
+    slots = 0 if table.nbytes <= len(table) * CACHE_LINE_BYTES else slice(None)
+    at = lax.stop_gradient(table).at[indices, slots, *[0] * (table.ndim - 2)]
     touched = lax.optimization_barrier(at.get(mode="clip", wrap_negative_indices=False))
-    is_nonzero = (touched[:, 0] != 0).astype(indices.dtype)
-    return indices + lax.shift_right_logical(is_nonzero, jnp.ones_like(indices))
+    is_nonzero = (touched.reshape(len(indices), -1)[:, 0] != 0).astype(indices.dtype)
+    return lax.shift_right_logical(is_nonzero, jnp.ones_like(indices))
+
+
+def interleave(vectors: Sequence[Array]) -> Array:
+    """Returns `jnp.stack(vectors, 1)`, written a row at a time.
+
+    A stack writes single numbers, and a processor stalls when it reads those back as a row.
+    """
+    shape = (len(vectors[0]), len(vectors), *vectors[0].shape[1:])
+    columns = [jnp.broadcast_to(vector[:, None], shape) for vector in vectors]
+    return lax.select_n(lax.broadcasted_iota(jnp.int32, shape, 1), *columns)
 
 
 def store(array: Array, index: Array, value: Array) -> Array:

@@ -31,6 +31,9 @@ _SPAN_ROWS = 2**15
 # Entries in a tile of a single-kernel loop: one vector register, and little padding.
 _VECTOR_WIDTH = 8
 _MAX_CPU_TILE = 2048  # Above this, a tile saves no dispatch worth its padding and its cache misses.
+# Entries whose slots are loaded ahead together: 64 KiB of cache lines. From 512 to 4,096 do alike,
+# and XLA does not fuse a loop with more.
+_PREFETCH_ENTRIES = 1024
 _CAPACITY_GROWTH = 4  # From one step capacity to the next.
 _NUM_CAPACITIES = 16  # The last exceeds what int32 offsets can address.
 # The smallest step capacity allows for so many entries a row, within these bounds.
@@ -40,7 +43,6 @@ _MAX_BASE_CAPACITY = 2**15
 # A tile's entries for each row, where the loop is not one kernel. Wide slots get fewer.
 _ROW_TILE = 64
 _WIDE_ROW_TILE = 16
-_MAX_NARROW_FEATURE_BYTES = 64
 _MAX_EXACT_FLOAT32 = 2**24  # Every integer up to it is a float32.
 
 
@@ -55,6 +57,7 @@ class Plan(NamedTuple):
     axes: tuple[str, ...] = ()  # Those of the mesh that the table is split over, if it is.
     is_marked: bool = False  # Whether XLA is asked to compile the loop as one kernel.
     is_damped: bool = False  # Whether steps are damped as in `gradients.py`, or the textbook's.
+    prefetches: bool = False  # Whether the loop loads later rows' slots ahead.
 
     def scatter_set(self, array: Array, indices: Array, updates: Array) -> Array:
         """Returns `array` with `updates` at `indices`. Those out of range are dropped."""
@@ -120,14 +123,15 @@ class Planner(NamedTuple):
         # A sum over devices cannot be part of a kernel.
         is_marked = is_small and xla_cpu.needs_mark() and not self.on_mesh
         is_marked &= xla_cpu.STORES_IN_PLACE
+        is_fused = is_small and not xla_cpu.needs_mark()
+        is_narrow = self.bytes_per_feature <= xla_cpu.CACHE_LINE_BYTES
         if is_marked:
             tile = xla_cpu.MARKED_TILE
-        elif is_small and not xla_cpu.needs_mark():
+        elif is_fused:
             tile = _VECTOR_WIDTH
         elif level == 0:
             # Each operation is dispatched alone, so a typical step should be one tile, unless
             # there are so many models that its padding costs more than a second dispatch.
-            is_narrow = self.bytes_per_feature <= _MAX_NARROW_FEATURE_BYTES
             tile = min((_ROW_TILE if is_narrow else _WIDE_ROW_TILE) * self.batch_size, capacity)
         else:
             tile = capacity // _CAPACITY_GROWTH
@@ -136,7 +140,9 @@ class Planner(NamedTuple):
         capacity = -(-capacity // tile) * tile
         entries = max(xla_cpu.BLOCK_BYTES // self.itemsize, capacity)
         rows = max(_BLOCK_ROWS // self.batch_size, 1) * self.batch_size
-        return Plan(self.batch_size, tile, capacity, entries, rows, (), is_marked, self.is_damped)
+        prefetches = is_fused and is_narrow and self.batch_size == 1 and not self.on_mesh
+        sizes = self.batch_size, tile, capacity, entries, rows
+        return Plan(*sizes, is_marked=is_marked, is_damped=self.is_damped, prefetches=prefetches)
 
 
 def spans(rows: SparseRows, planner: Planner, dtype: Any) -> Iterator[tuple[Plan, Block, slice]]:
@@ -273,6 +279,19 @@ class Entries:
         # Unsigned positions spare XLA the test for a negative one.
         self.start = block.offsets[first].astype(jnp.uint32)
         self.count = block.offsets[first + plan.batch_size].astype(jnp.uint32) - self.start
+        if plan.prefetches:
+            self.start = self._start_after_prefetch(table)
+
+    def _start_after_prefetch(self, table: Array) -> Array:
+        """Returns `start`. Once in every `_PREFETCH_ENTRIES`, it first loads that many's slots."""
+
+        def load(_: Array, start: Array) -> Array:
+            ahead = lax.dynamic_slice_in_dim(self.block.indices, start, _PREFETCH_ENTRIES)
+            return start + xla_cpu.prefetch(table, ahead)[0]
+
+        end = self.start % _PREFETCH_ENTRIES + self.count
+        is_due = (self.first == 0) | (end >= _PREFETCH_ENTRIES)
+        return lax.fori_loop(jnp.uint32(0), is_due.astype(jnp.uint32), load, self.start)
 
     def loop(self, body: Callable[[Array, Any], Any], carry: Any, when: Any = True) -> Any:
         """Runs `carry = body(tile, carry)` on each tile, or on none."""

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_ext._src.compat import xla_cpu
 from optax_ext._src.rules.rule import Clock, Rule, Slots
 from optax_ext._src.sparse.blocks import Block, Entries, Plan, get_tile, put_tile
 from optax_ext._src.sparse.gradients import StepInputs
@@ -127,7 +128,7 @@ def step(
     must_restore = not is_single_row or bool(models)
 
     def store(tile: Array, table: Array) -> Array:
-        slots = pack_slots(get_tile(new, tile), 1)
+        slots = xla_cpu.interleave(jax.tree.leaves(get_tile(new, tile)))
         if must_restore:
             slots = jnp.where(accepted, slots, get_tile(fetched, tile))
         # Rows of a batch that share a feature all store the same slots.

@@ -47,7 +47,7 @@ def _read(rule: Rule, slots: Slots, clock: Clock) -> Array:
 
 
 def _gather(rule: Rule, state: EmbeddingState, indices: Array) -> Slots:
-    indices = xla_cpu.after_prefetch(state.slots, indices)
+    indices += xla_cpu.prefetch(state.slots, indices)
 
     def take(array: Array) -> Array:
         # One pass for each slot: its short steps let the processor overlap their cache misses.
