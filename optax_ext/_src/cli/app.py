@@ -270,6 +270,7 @@ def _load_library() -> None:
     """Imports JAX and Polars, once a subcommand needs them."""
     # Blocks are parsed side by side already, and the learner needs a core.
     os.environ.setdefault("POLARS_MAX_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin when it loads.
     # Modules live as long as the process, and searching them for garbage takes half a second.
     gc.disable()
     try:
