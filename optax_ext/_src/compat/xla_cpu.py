@@ -49,6 +49,10 @@ QUICKEST_COMPILATION = QUICK_COMPILATION | {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     QUICKEST_COMPILATION["xla_cpu_use_fusion_emitters"] = False
 
+# Arrays of up to so many entries are quick even without vectorisation or fusion.
+MAX_TINY_ENTRIES = 2**10
+CAN_OUTLINE = hasattr(jax, "Inline")  # From jax 0.11 on.
+
 # What a marked kernel is known to compile. Anything else, such as a sort or a callback in a user's
 # loss, leaves the loop unmarked.
 _EMITTABLE = frozenset(
@@ -78,6 +82,15 @@ def materialize(results: _Tree) -> _Tree:
     It would copy a chain of elementwise operations, as a Python loop makes, into each of its users.
     """
     return lax.optimization_barrier(results)
+
+
+def outlined(function: Callable[..., Any]) -> Any:
+    """Returns its `jit`, which XLA optimises by itself, and once for all equal calls."""
+    return jax.jit(function, inline=jax.Inline.XLA_LATE)
+
+
+def is_outlined(equation: Any) -> bool:
+    return CAN_OUTLINE and equation.params.get("inline") is jax.Inline.XLA_LATE
 
 
 def needs_mark() -> bool:

@@ -30,7 +30,7 @@ from optax_ext._src.drivers.loop import Loop
 from optax_ext._src.drivers.monitor import Callback, Monitor
 from optax_ext._src.drivers.state_view import StateView
 from optax_ext._src.termination.candidate import Candidate
-from optax_ext._src.tracing import intake, placement, staging, widening
+from optax_ext._src.tracing import intake, outlining, placement, staging, widening
 from optax_ext._src.tracing.precision import full_precision
 from optax_ext._src.tracing.staging import Static, user_function
 from optax_ext._src.types import PyTree, Scalar
@@ -114,7 +114,7 @@ def run(
     )
     arrays = {"params": params, "args": args, "tol": tol, "max_steps": max_steps}
     remainders = [widening.remainder(leaf) for leaf in jax.tree.leaves(args) if tol is None]
-    with full_precision(), placement.solving(is_search=discrete):
+    with full_precision(), placement.solving(is_search=discrete), outlining.allowed(not discrete):
         solution = staging.call(
             _solve, problem=problem, earlier=Earlier.of(state), remainders=remainders, **arrays
         )

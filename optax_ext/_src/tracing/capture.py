@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, get_opaque_trace_state
 from optax_ext._src.compat.jaxpr_layout import Body, scan_counts
 from optax_ext._src.compat.matmul import HIGHEST, highest_precision
 from optax_ext._src.compat.pytree_nodes import pytree_node
-from optax_ext._src.tracing import callbacks, jaxprs, keys, program
+from optax_ext._src.tracing import callbacks, jaxprs, keys, outlining, program
 from optax_ext._src.tracing.keys import Keyed
 from optax_ext._src.tracing.program import Block, Operand, Operation, Program, Rule
 
@@ -87,7 +87,8 @@ def trace(
     inner, constants = _jaxpr_program(closed, runs_now)
     registered = [x for x in constants if isinstance(x, callbacks.Registered)]
     packed = _pack([getattr(x, "token", x) for x in constants])
-    outer = Program.of(Operation(program.call_packed, (inner, tuple(packed))))
+    is_outlined = runs_now and outlining.pays(closed.jaxpr, inner.num_operations)
+    outer = Program.of(Operation(program.call_packed, (inner, tuple(packed), is_outlined)))
     weak_types = tuple(aval.weak_type for aval in closed.out_avals)
     static = outer, jax.tree.structure(shapes), weak_types
     return Traced(static, list(map(_copy, packed.values())), registered)

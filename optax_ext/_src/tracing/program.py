@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optax_ext._src.compat import xla_cpu
 from optax_ext._src.tracing.keys import Keyed
 
 # A variable's number, `~i` for constant i, or a literal that is part of the program.
@@ -72,13 +73,19 @@ class Program:
         def program(constants: Sequence[Any], *inputs: Any) -> list[Any]:
             return list(body.apply(Scope(rules, constants), *inputs))
 
+        self._function = program
         self.run = jax.jit(program)  # So that it is traced once, however many places call it.
         self.has_loop = _has_loop((body, rules))
+        self.num_operations = _num_operations((body, rules))
 
     @classmethod
     def of(cls, body: Operation | Block, rules: Sequence[Rule] = ()) -> "Program":
         key = Keyed((body, tuple(rules)))
         return _interned.get(key) or _interned.setdefault(key, cls(*key.key))
+
+    @functools.cached_property
+    def run_outlined(self) -> Any:
+        return xla_cpu.outlined(self._function)
 
 
 _interned: weakref.WeakValueDictionary[Keyed, Program] = weakref.WeakValueDictionary()
@@ -90,6 +97,12 @@ def _has_loop(part: Any) -> bool:
     return part is scan or part is while_loop or (isinstance(part, Program) and part.has_loop)
 
 
+def _num_operations(part: Any) -> int:
+    if isinstance(part, tuple):
+        return isinstance(part, Operation) + sum(map(_num_operations, part))
+    return part.num_operations if isinstance(part, Program) else 0
+
+
 def primitive(scope: Scope, operands: Values, bind: Keyed, *leading: int) -> Values:
     """The constants that `leading` numbers go before the operands."""
     return bind.value(*(scope.constants[number] for number in leading), *operands)
@@ -99,14 +112,17 @@ def call(scope: Scope, operands: Values, program: Program, constants: range) -> 
     return program.run(tuple(scope.constants[number] for number in constants), *operands)
 
 
-def call_packed(scope: Scope, operands: Values, program: Program, layout: Layout) -> Values:
+def call_packed(
+    scope: Scope, operands: Values, program: Program, layout: Layout, is_outlined: bool
+) -> Values:
     constants: dict[int, Any] = {}
     for numbers, value in zip(layout, scope.constants, strict=True):
         if isinstance(numbers, int):
             constants[numbers] = value
         else:
             constants.update(zip(numbers, jnp.unstack(value), strict=True))
-    return program.run(tuple(constants[number] for number in sorted(constants)), *operands)
+    run = program.run_outlined if is_outlined else program.run
+    return run(tuple(constants[number] for number in sorted(constants)), *operands)
 
 
 def scan(

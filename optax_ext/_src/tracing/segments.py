@@ -26,8 +26,6 @@ _SHARED, _ON_HOST = "shared_segment", "host_segment"
 # A segment with results this small, of a problem without loops of the user's, runs in a
 # millisecond however it is compiled. It is a certificate of up to 256 parameters.
 _MAX_SMALL_RESULTS = 2**9 + 2**4
-# If none of its arrays has more entries than this, it does so even without vectorisation.
-_MAX_TINY_ENTRIES = 2**10
 # Above so many entries in its operands, running a segment twice could cost more than compiling it.
 _MAX_LAZY_OPERANDS = 2**20
 _shared: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -137,7 +135,7 @@ def _compiler_options(body: Body) -> dict[str, Any] | None:
     if sum(var.aval.size for var in body.jaxpr.outvars) > _MAX_SMALL_RESULTS:
         return None
     largest = max(jaxprs.max_entries(body.jaxpr), *(var.aval.size for var in body.jaxpr.invars))
-    is_tiny = largest <= _MAX_TINY_ENTRIES
+    is_tiny = largest <= xla_cpu.MAX_TINY_ENTRIES
     return xla_cpu.QUICKEST_COMPILATION if is_tiny else xla_cpu.QUICK_COMPILATION
 
 

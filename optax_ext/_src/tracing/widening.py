@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, subjaxprs
 
+from optax_ext._src.compat import xla_cpu
 from optax_ext._src.compat.jaxpr_layout import Body
 from optax_ext._src.tracing import capture, float64, jaxprs
 from optax_ext._src.tracing.jaxprs import Slot, Step, Tape, new_slots
@@ -141,8 +142,10 @@ def _widen_function(function: Function, remainders: Remainders) -> Callable[...,
         return constant if low is None else widen(constant) + widen(low)
 
     constants = list(map(with_digits, function.body.consts))
+    # Widening inlines every call.
+    jit: Any = xla_cpu.outlined if any(map(xla_cpu.is_outlined, function.equations())) else jax.jit
     try:
-        run = jax.jit(_record_wide(Body(function.body.jaxpr, constants)))
+        run = jit(_record_wide(Body(function.body.jaxpr, constants)))
         run.trace(*_wide_types(function.body))
     except (TypeError, ValueError, NotImplementedError) as error:  # A primitive refuses float64.
         raise _NotWidenable from error
