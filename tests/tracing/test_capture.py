@@ -1,5 +1,7 @@
 """A captured program is checked against the function itself, run by JAX."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,15 @@ def with_second_rule(number, array):
     return sin
 
 
+def with_looping_rule(number, array):
+    def scaled(x):
+        return lax.fori_loop(0, 3, lambda _, z: z * number + array * x, x)
+
+    function = jax.custom_vjp(scaled)
+    function.defvjp(lambda x: (function(x), x), lambda x, ct: (scaled(x * ct) * int(10 * number),))
+    return function
+
+
 def counted_up(x, number, array):
     limit = lax.while_loop(lambda z: z[0] < 3 * number, lambda z: z * number + array, array)
     return x * limit
@@ -58,6 +69,7 @@ FAMILIES = {
     "custom_jvp": with_jvp,
     "jitted custom_jvp": lambda n, a: jax.jit(with_jvp(n, a)),
     "custom_vjp": with_vjp,
+    "looping rule": with_looping_rule,
     "second rule": with_second_rule,
 }
 
@@ -71,7 +83,7 @@ def derivatives(function, x):
 
 @pytest.mark.parametrize(
     "family",
-    slow_except(FAMILIES, "plain", "scan", "while", "cond", "jitted custom_jvp", "custom_vjp"),
+    slow_except(FAMILIES, "plain", "scan", "while", "cond", "jitted custom_jvp", "looping rule"),
 )
 def test_other_constants_give_the_same_program_and_their_own_derivatives(family):
     first = FAMILIES[family](1.2, np.array([1.0, 2, 3]))
@@ -145,6 +157,40 @@ def test_a_rule_that_fails_is_an_error_only_where_it_is_needed():
     assert jax.grad(traced)(1.2) == 1
     with pytest.raises(TypeError, match="no second derivative"):
         jax.grad(jax.grad(traced))(1.2)
+
+
+def test_the_numbers_of_a_derivative_that_is_not_taken_stay_out_of_the_program():
+    def lines(count):
+        function = jax.custom_jvp(lambda x: lax.fori_loop(0, 3, lambda _, z: 2 * z, x))
+        function.defjvps(lambda t, _, x: sum(t * (n + 0.5) for n in range(count)))
+        traced = capture.trace(function, X)
+        return jax.jit(lambda traced: traced(X)).lower(traced).as_text().count("\n")
+
+    assert lines(100) == lines(2)
+
+
+def test_a_looping_rule_keeps_its_callback():
+    def body(_, z):
+        return jax.pure_callback(np.square, X, z) + 1
+
+    function = jax.custom_jvp(lambda x: lax.fori_loop(0, 2, body, x))
+    function.defjvps(lambda t, _, x: t)
+    traced = capture.trace(function, X, runs_now=True)
+    assert_close(traced(X), (X**2 + 1) ** 2 + 1)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_collector_rests_during_a_trace_and_is_left_as_it_was(was_enabled):
+    def fails(x):
+        raise ValueError(f"enabled: {gc.isenabled()}")
+
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(ValueError, match="enabled: False"):
+            capture.trace(fails, X)
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_python_number_keeps_its_weak_type(x64):

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, get_opaque_trace_state
 from optax_ext._src.compat.jaxpr_layout import Body, scan_counts
 from optax_ext._src.compat.matmul import HIGHEST, highest_precision
 from optax_ext._src.compat.pytree_nodes import pytree_node
-from optax_ext._src.tracing import callbacks, jaxprs, keys, outlining, program
+from optax_ext._src.tracing import callbacks, collector, jaxprs, keys, outlining, program
 from optax_ext._src.tracing.keys import Keyed
 from optax_ext._src.tracing.program import Block, Operand, Operation, Program, Rule
 
@@ -72,6 +72,7 @@ def _with_weak_type(value: Any, weak_type: bool) -> Any:
     return convert.bind(value, new_dtype=value.dtype, weak_type=weak_type, sharding=None)
 
 
+@collector.paused()
 def trace(
     function: Callable[..., Any], *args: Any, runs_now: bool = False, axes: Any = None
 ) -> Traced:
@@ -99,7 +100,7 @@ def _pack(values: list[Any]) -> dict[int | tuple[int, ...], Any]:
     packed: dict[int | tuple[int, ...], Any] = {}
     scalars: dict[np.dtype, list[int]] = {}
     for number, value in enumerate(values):
-        if isinstance(value, jax.Array) or value.ndim:
+        if isinstance(value, jax.Array | callbacks.Registered) or value.ndim:
             packed[number] = value
         else:
             scalars.setdefault(value.dtype, []).append(number)
@@ -246,7 +247,13 @@ def _jaxpr_program(closed: Any, runs_now: bool) -> tuple[Program, list[Any]]:
 def _rule_program(equation: JaxprEqn, runs_now: bool) -> tuple[Program, list[Any]]:
     """A program of its own, since a rule is passed all of its program's constants."""
     capture = _Capture(runs_now)
-    return Program.of(capture._rule(equation), capture.rules), capture.constants
+    code = Program.of(capture._rule(equation), capture.rules)
+    if not code.has_loop:
+        return code, capture.constants
+    # The derivatives of an ODE solver hold thousands of numbers, of which a solve reads few.
+    packed = _pack(capture.constants)
+    outer = Program.of(Operation(program.call_still_packed, (code, tuple(packed))))
+    return outer, list(packed.values())
 
 
 @functools.lru_cache(256)

@@ -4,6 +4,7 @@
 a numbered constant, also inside loops, branches and custom derivative rules.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_ext._src.compat import xla_cpu
+from optax_ext._src.compat.pytree_nodes import pytree_node
 from optax_ext._src.tracing.keys import Keyed
 
 # A variable's number, `~i` for constant i, or a literal that is part of the program.
@@ -25,7 +27,7 @@ Values = Sequence[Any]
 
 class Scope(NamedTuple):
     rules: tuple["Rule", ...]
-    constants: Sequence[Any]
+    constants: Any  # By number.
 
 
 class Operation(NamedTuple):
@@ -125,6 +127,27 @@ def call_packed(
     return run(tuple(constants[number] for number in sorted(constants)), *operands)
 
 
+@pytree_node
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Packed:
+    """Constants by number. A scalar is cut from its vector only where it is read."""
+
+    arrays: Sequence[Any]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    def __getitem__(self, number: int) -> Any:
+        for array, numbers in zip(self.arrays, self.layout, strict=True):
+            if numbers == number:
+                return array
+            if isinstance(numbers, tuple) and number in numbers:
+                return lax.index_in_dim(array, numbers.index(number), keepdims=False)
+        raise IndexError(number)
+
+
+def call_still_packed(scope: Scope, operands: Values, program: Program, layout: Layout) -> Values:
+    return program.run(_Packed(scope.constants, layout), *operands)
+
+
 def scan(
     scope: Scope, operands: Values, body: Block, num_fixed: int, num_carried: int, *options: Any
 ) -> Values:
@@ -193,4 +216,4 @@ def custom(scope: Scope, operands: Values, number: int) -> Values:
     else:
         function = jax.custom_vjp(function)
         function.defvjp(forward, backward)
-    return function(lax.stop_gradient(list(scope.constants)), *operands)
+    return function(lax.stop_gradient(scope.constants), *operands)

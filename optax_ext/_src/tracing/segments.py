@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 
 from optax_ext._src.compat import host_flag, xla_cpu
 from optax_ext._src.compat.jaxpr_layout import Body
-from optax_ext._src.tracing import jaxprs, keys, placement, rare
+from optax_ext._src.tracing import collector, jaxprs, keys, placement, rare
 from optax_ext._src.tracing.jaxprs import Slot, Step, Tape, new_slots
 
 _Result = TypeVar("_Result")
@@ -229,6 +229,7 @@ def _in_segments(body: Body, *, is_loop: bool = False, is_light: bool = False) -
     return Tape(arguments, segments, outputs)
 
 
+@collector.paused()
 def split(
     jitted: Any, inputs: tuple[Any, ...], is_light: bool = False
 ) -> Callable[..., Any] | None:

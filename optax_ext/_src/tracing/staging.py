@@ -26,6 +26,7 @@ from optax_ext._src.compat import platforms
 from optax_ext._src.tracing import (
     callbacks,
     capture,
+    collector,
     intake,
     interrupts,
     keys,
@@ -253,7 +254,7 @@ def _jitted(function: Callable[..., Any], skeleton: _Skeleton, requests: tuple[A
         positions = {id(leaf): n for n, leaf in enumerate(jax.tree.leaves((arrays, answers)))}
         token, traced = _inside.set(True), _traced.set((positions, known))
         try:
-            with interrupts.polling(flag) as poll:
+            with collector.paused(), interrupts.polling(flag) as poll:
                 result = function(**skeleton.filled(arrays, lambda number: _StandIn(number, known)))
         finally:
             _inside.reset(token)
