@@ -2,11 +2,12 @@
 
 python bench/first_call.py [--rounds N]
 
-The problem is Rosenbrock's with 10 variables, in JAX's default mode and outside `jit`. A second is
-a fit of 3 parameters whose objective is a Python loop over 40 points, and so a long program.
+The problem is Rosenbrock's with 10 variables, in JAX's default mode and outside `jit`. Three fits
+have long programs: Python loops over 40 and 200 points, and an ODE solver.
 """
 
 import argparse
+import functools
 import json
 import subprocess
 import sys
@@ -17,12 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix
 import tables
+from jax.experimental.ode import odeint
 from timing import print_setup
 
 import optax_ext as ox
 from optax_ext import *  # noqa: F403  (So that no import is timed.)
 
-PEER, LOOP = "Optimistix's BFGS", ", a Python loop"
+PEER = "Optimistix's BFGS"
 
 
 def residuals(x):
@@ -37,12 +39,27 @@ def ball(x):
     return x @ x - 5
 
 
-def looped(x, args=None):
-    times = np.linspace(0, 3, 40)
-    values = np.exp(-times) + np.random.default_rng(0).normal(0.5, 0.05, len(times))
-    return sum(
-        (x[0] * jnp.exp(-x[1] * t) + x[2] - y) ** 2 for t, y in zip(times, values, strict=True)
-    )
+def decay(count):
+    times = np.linspace(0, 3, count)
+    return times, np.exp(-times) + np.random.default_rng(0).normal(0.5, 0.05, count)
+
+
+def looped(count, x, args=None):
+    points = zip(*decay(count), strict=True)
+    return sum((x[0] * jnp.exp(-x[1] * t) + x[2] - y) ** 2 for t, y in points)
+
+
+def integrated(x, args=None):
+    times, values = decay(40)
+    path = odeint(lambda y, t: x[1] * (x[2] - y), x[0], times, rtol=1e-6, atol=1e-6)
+    return jnp.sum((path - values) ** 2)
+
+
+FITS = {
+    "a loop over 40 points": functools.partial(looped, 40),
+    "a loop over 200 points": functools.partial(looped, 200),
+    "an ODE": integrated,
+}
 
 
 def minimizing(name, fun=rosenbrock, **options):
@@ -66,16 +83,18 @@ SOLVES = {
         f"`{name}`": minimizing(name, ineq=ball)
         for name in ("interior_point", "augmented_lagrangian")
     },
-    PEER + LOOP: peer(looped),
-    "`bfgs`" + LOOP: minimizing("bfgs", looped),
-    "`interior_point`" + LOOP: minimizing("interior_point", looped, ineq=ball),
 }
+for fit, fun in FITS.items():
+    SOLVES[f"{PEER}, {fit}"] = peer(fun)
+    SOLVES[f"`bfgs`, {fit}"] = minimizing("bfgs", fun)
+    if "loop" in fit:
+        SOLVES[f"`interior_point`, {fit}"] = minimizing("interior_point", fun, ineq=ball)
 
 
 def measure(name):
     """`(seconds, lines of StableHLO under jit)`."""
     start = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, 10), jnp.float32)
-    start, is_peer = jnp.ones(3) if name.endswith(LOOP) else start, name.startswith(PEER)
+    start, is_peer = jnp.ones(3) if ", " in name else start, name.startswith(PEER)
     jax.jit(jnp.negative)(start).block_until_ready()  # The compiler's own start is not timed.
     began = time.perf_counter()
     solution = jax.block_until_ready(SOLVES[name](start))
@@ -102,7 +121,7 @@ def main():
             )
     best = {name: min(found) for name, found in results.items()}
     rows = {
-        name: [seconds, seconds / best[PEER + LOOP * name.endswith(LOOP)][0], lines]
+        name: [seconds, seconds / best[PEER + "".join(name.partition(", ")[1:])][0], lines]
         for name, (seconds, lines) in best.items()
     }
     tables.show("first-call", ["Method", "Seconds", "Times the peer's", "Lines of StableHLO"], rows)

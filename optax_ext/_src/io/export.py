@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from optax_ext._src.io import outputs
+from optax_ext._src.io.features.spec import namespace_crosses
 from optax_ext._src.io.model import serialization
 from optax_ext._src.io.model.model import Model
 from optax_ext._src.io.outputs import Target
@@ -41,7 +42,7 @@ def export(model: Model | Target, path: Target) -> int:
     if layout := loaded._schema.layout:
         settings |= {"columns": _columns(loaded), "crosses": layout.crosses}
     elif kinds == ("vw",):
-        crosses = sorted({tuple(sorted(map(str, cross))) for cross in features.cross})
+        crosses = namespace_crosses(features)
         settings |= {"ignore": list(map(str, features.ignore)), "crosses": crosses}
     with outputs.atomic_write(path) as write:
         write(export_format.to_bytes({"indices": indices, "weights": weights[indices]}, settings))

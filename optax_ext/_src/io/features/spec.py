@@ -95,3 +95,8 @@ def named(features: Features) -> list[tuple[str, Column]]:
         *((role, column) for role in _LIST_ARGUMENTS for column in getattr(features, role)),
         *(("cross", column) for cross in features.cross for column in cross),
     ]
+
+
+def namespace_crosses(features: Features) -> list[tuple[str, ...]]:
+    """Returns the distinct crosses of Vowpal Wabbit's namespaces, in the order of a row's."""
+    return sorted({tuple(sorted(map(str, cross))) for cross in features.cross})

@@ -14,7 +14,7 @@ from optax_ext._src.io.features.hashing import HashedFeatures
 from optax_ext._src.io.features.labels import LabelCells
 from optax_ext._src.io.features.ragged import Group
 from optax_ext._src.io.features.schema import ReadMode
-from optax_ext._src.io.features.spec import Features, named
+from optax_ext._src.io.features.spec import Features, named, namespace_crosses
 from optax_ext._src.io.formats import tokens
 from optax_ext._src.scoring.hashes import NAMESPACE_SEED
 from optax_ext._src.scoring.spelling import STARTS_AS_A_NUMBER
@@ -56,7 +56,7 @@ def chunks(
         uncrossed = (
             all_features.only(~are_in(*features.ignore)) if features.ignore else all_features
         )
-        crosses = sorted({tuple(sorted(map(str, cross))) for cross in features.cross})
+        crosses = namespace_crosses(features)
         groups = {name: all_features.only(are_in(name)) for cross in crosses for name in cross}
         counts = np.diff(uncrossed.offsets) + sum(
             ragged.cross_sizes(cross, groups) for cross in crosses
