@@ -12,8 +12,7 @@ from optax_ext._src.tracing import capture, outlining
 from optax_ext._src.tracing.widening import Function
 
 pytestmark = [
-    pytest.mark.skipif(not xla_cpu.CAN_OUTLINE, reason="this jax inlines every call"),
-    pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about XLA on a CPU"),
+    pytest.mark.skipif(not xla_cpu.can_outline(), reason="needs a CPU, and jax 0.11.1"),
     pytest.mark.usefixtures("quick_compilation"),
 ]
 TIMES = np.linspace(0, 3, 40)

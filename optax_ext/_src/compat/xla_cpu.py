@@ -51,7 +51,6 @@ if jax.__version_info__ < (0, 11):
 
 # Arrays of up to so many entries are quick even without vectorisation or fusion.
 MAX_TINY_ENTRIES = 2**10
-CAN_OUTLINE = hasattr(jax, "Inline")  # From jax 0.11 on.
 
 # What a marked kernel is known to compile. Anything else, such as a sort or a callback in a user's
 # loss, leaves the loop unmarked.
@@ -84,13 +83,17 @@ def materialize(results: _Tree) -> _Tree:
     return lax.optimization_barrier(results)
 
 
+def can_outline() -> bool:
+    return platforms.is_cpu() and jax.__version_info__ >= (0, 11, 1)
+
+
 def outlined(function: Callable[..., Any]) -> Any:
     """Returns its `jit`, which XLA optimises by itself, and once for all equal calls."""
     return jax.jit(function, inline=jax.Inline.XLA_LATE)
 
 
 def is_outlined(equation: Any) -> bool:
-    return CAN_OUTLINE and equation.params.get("inline") is jax.Inline.XLA_LATE
+    return can_outline() and equation.params.get("inline") is jax.Inline.XLA_LATE
 
 
 def needs_mark() -> bool:
@@ -180,7 +183,7 @@ def prefetch(table: Array, indices: Array) -> Array:
     slots = 0 if table.nbytes <= len(table) * CACHE_LINE_BYTES else slice(None)
     at = lax.stop_gradient(table).at[indices, slots, *[0] * (table.ndim - 2)]
     touched = lax.optimization_barrier(at.get(mode="clip", wrap_negative_indices=False))
-    is_nonzero = (touched.reshape(len(indices), -1)[:, 0] != 0).astype(indices.dtype)
+    is_nonzero = (touched[:, *[0] * (touched.ndim - 1)] != 0).astype(indices.dtype)
     return lax.shift_right_logical(is_nonzero, jnp.ones_like(indices))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from optax_ext._src.compat import platforms, xla_cpu
+from optax_ext._src.compat import xla_cpu
 from optax_ext._src.tracing import jaxprs
 
 # Below this, outlining saves nothing in bench/first_call.py.
@@ -33,8 +33,7 @@ def pays(jaxpr: Any, num_operations: int) -> bool:
     return (
         _is_allowed.get()
         and num_operations >= MIN_OPERATIONS
-        and xla_cpu.CAN_OUTLINE
-        and platforms.is_cpu()
+        and xla_cpu.can_outline()
         and not jaxpr.effects
         and jax.sharding.get_abstract_mesh().empty
         and jaxprs.max_entries(jaxpr) <= xla_cpu.MAX_TINY_ENTRIES
