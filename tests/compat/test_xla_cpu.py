@@ -44,6 +44,13 @@ def test_only_the_loop_over_blocks_is_dispatched(name, options):
     assert dispatched_loops(learner.learn, learner.init(), ROWS) <= 1
 
 
+@pytest.mark.parametrize("bits", [23, 24])
+@one_kernel
+def test_a_large_table_is_learnt_in_one_kernel_too(bits):
+    learner = ox.linear_learner(ox.ftrl(0.1), 2**bits)
+    assert dispatched_loops(learner.learn, jax.eval_shape(learner.init), ROWS) <= 1
+
+
 def test_the_mark_is_used_by_just_the_versions_that_need_it(monkeypatch):
     is_used = xla_cpu.needs_mark()
     monkeypatch.setattr(xla_cpu, "needs_mark", lambda: False)

@@ -29,6 +29,8 @@ _Tree = TypeVar("_Tree")
 # others up to this size in pairs. 0.12.2 fuses it, but the learner is still at least three times
 # slower there with blocks of 512 KiB.
 BLOCK_BYTES = 112 * 1024
+# jax 0.12.2 leaves the learner's loop unfused if it prefetches from a table of twice this size.
+MAX_PREFETCHED_BYTES = 2**27
 # LLVM unrolls a shorter loop of a marked kernel before it can vectorise it. Of the widths from 8
 # to 64, this one did best over rows of 7, 20, 39 and 78 features.
 MARKED_TILE = 24

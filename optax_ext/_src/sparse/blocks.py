@@ -279,7 +279,7 @@ class Entries:
         # Unsigned positions spare XLA the test for a negative one.
         self.start = block.offsets[first].astype(jnp.uint32)
         self.count = block.offsets[first + plan.batch_size].astype(jnp.uint32) - self.start
-        if plan.prefetches:
+        if plan.prefetches and table.nbytes <= xla_cpu.MAX_PREFETCHED_BYTES:
             self.start = self._start_after_prefetch(table)
 
     def _start_after_prefetch(self, table: Array) -> Array:
