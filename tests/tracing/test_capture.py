@@ -83,7 +83,16 @@ def derivatives(function, x):
 
 @pytest.mark.parametrize(
     "family",
-    slow_except(FAMILIES, "plain", "scan", "while", "cond", "jitted custom_jvp", "looping rule"),
+    slow_except(
+        FAMILIES,
+        "plain",
+        "scan",
+        "while",
+        "cond",
+        "jitted custom_jvp",
+        "custom_vjp",
+        "looping rule",
+    ),
 )
 def test_other_constants_give_the_same_program_and_their_own_derivatives(family):
     first = FAMILIES[family](1.2, np.array([1.0, 2, 3]))

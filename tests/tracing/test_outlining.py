@@ -27,7 +27,7 @@ def misfit(x, xp=jnp, count=None):
 def is_outlined(function, x, *, runs_now=True, allowed=True):
     with outlining.allowed(allowed):
         traced = capture.trace(function, x, runs_now=runs_now)
-    return any(map(xla_cpu.is_outlined, Function.of(traced, x).equations()))
+    return xla_cpu.any_outlined(Function.of(traced, x).equations())
 
 
 def test_only_a_long_function_of_small_arrays_in_an_eager_solve_is_outlined():

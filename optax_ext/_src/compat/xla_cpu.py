@@ -10,7 +10,7 @@ loop over large arrays.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -94,8 +94,9 @@ def outlined(function: Callable[..., Any]) -> Any:
     return jax.jit(function, inline=jax.Inline.XLA_LATE)
 
 
-def is_outlined(equation: Any) -> bool:
-    return can_outline() and equation.params.get("inline") is jax.Inline.XLA_LATE
+def any_outlined(equations: Iterable[Any]) -> bool:
+    modes = (equation.params.get("inline") for equation in equations)
+    return can_outline() and jax.Inline.XLA_LATE in modes
 
 
 def needs_mark() -> bool:

@@ -14,7 +14,7 @@ import jax
 from optax_ext._src.compat import xla_cpu
 from optax_ext._src.tracing import jaxprs
 
-# Below this, outlining saves nothing in bench/first_call.py.
+# Our own: about the length at which `bfgs` breaks even, on the 40 points of bench/first_call.py.
 MIN_OPERATIONS = 256
 _is_allowed = contextvars.ContextVar("outlining", default=False)
 

@@ -143,7 +143,7 @@ def _widen_function(function: Function, remainders: Remainders) -> Callable[...,
 
     constants = list(map(with_digits, function.body.consts))
     # Widening inlines every call.
-    jit: Any = xla_cpu.outlined if any(map(xla_cpu.is_outlined, function.equations())) else jax.jit
+    jit: Any = xla_cpu.outlined if xla_cpu.any_outlined(function.equations()) else jax.jit
     try:
         run = jit(_record_wide(Body(function.body.jaxpr, constants)))
         run.trace(*_wide_types(function.body))
