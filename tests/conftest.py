@@ -13,9 +13,14 @@ jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 2)  # For the tests of sharding.
 jax.config.update("jax_traceback_in_locations_limit", 0)  # It makes lowering quicker.
 if jax.__version_info__ < (0, 11):
-    # The suite is nearly all compilation, which these halve.
-    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
+    # The suite is nearly all compilation, which these more than halve.
+    flags = [
+        "--xla_cpu_use_fusion_emitters=false",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        # Each copies a loop's body to look for its trip count, in every round of simplification.
+        "--xla_disable_hlo_passes=while-loop-invariant-code-motion,simplify-while-loops",
+    ]
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     jax.config.update("jax_disable_most_optimizations", True)
 
 # Tracing makes millions of objects, which the default threshold would search again and again.
@@ -39,6 +44,10 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the imports made is never garbage.
 
 
 @pytest.fixture(scope="session")

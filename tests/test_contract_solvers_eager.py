@@ -31,13 +31,20 @@ def test_each_call_solves_todays_problem_from_one_compilation(name, monkeypatch)
     assert_close([solution.params for solution in found], [*expected, expected[-1]], 1e-4)
 
 
-@pytest.mark.parametrize("name", slow_except(DISTINCT, "lbfgs"))
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_works_on_sharded_parameters(name, axis_type):
-    keeps = name.removeprefix("scale_by_") not in EXEMPT["sharding"]
-    if name in SEARCHES and axis_type == jax.sharding.AxisType.Explicit:
-        return  # Whatever the tree makes would have to be sharded alike.
-    mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+KEEP_SHARDING = [name for name in DISTINCT if name not in EXEMPT["sharding"]]
+SHARDED = [
+    # On explicit axes, whatever a search's tree makes would have to be sharded alike.
+    *(f"{name}-Explicit" for name in DISTINCT if name not in SEARCHES),
+    # Automatic axes are XLA's to handle, so `newton` stands for the methods that flatten.
+    *(f"{name}-Auto" for name in [*KEEP_SHARDING, *sorted(SEARCHES), "newton"]),
+]
+
+
+@pytest.mark.parametrize("variant", slow_except(SHARDED, "lbfgs-Auto", "lbfgs-Explicit"))
+def test_works_on_sharded_parameters(variant):
+    name, axis_type = variant.split("-")
+    axis_types = (jax.sharding.AxisType[axis_type],)
+    mesh = jax.make_mesh((2,), ("x",), axis_types, devices=jax.devices("cpu"))
     sharding, params = jax.NamedSharding(mesh, jax.P("x")), tree(0)["bias"]
     case = Solver.on(name, params)
     unbounded = {"lower": None, "upper": None}  # Bounds would bring in `lbfgsb`.
@@ -46,5 +53,5 @@ def test_works_on_sharded_parameters(name, axis_type):
         found = solved(name, optimizer, jax.device_put(params, sharding))
     assert_close(found.params, TARGET[:4], 1e-4)
     for leaf in jax.tree.leaves((found.params, found.state)):
-        if keeps and leaf.shape[-1:] == params.shape:
+        if name in KEEP_SHARDING and leaf.shape[-1:] == params.shape:
             assert leaf.sharding.shard_shape(leaf.shape)[-1] == 2

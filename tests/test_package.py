@@ -13,6 +13,7 @@ import optax_ext as ox
 
 MODULES = [ox, ox.estimators, ox.io, ox.models, ox.scoring]
 EXPORTS = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+METHODS = sorted({*ox.__all__, *ox.models.__all__} - {"plot"})  # As in .ci/examples.py.
 
 
 def test_without_the_data_extra_only_a_use_of_io_fails():
@@ -56,10 +57,23 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", EXPORTS)
-def test_every_export_has_a_docstring_whose_examples_hold(name):
-    assert EXPORTS[name].__doc__
+def test_every_export_has_a_docstring():
+    assert not [name for name, export in EXPORTS.items() if not export.__doc__]
+
+
+def failed_examples(name):
     names = {"ox": ox, "jax": jax, "jnp": jnp, "optax": optax}
-    for test in doctest.DocTestFinder().find(EXPORTS[name], name, globs=names):
-        assert not doctest.DocTestRunner().run(test).failed
+    tests = doctest.DocTestFinder().find(EXPORTS[name], name, globs=names)
+    return sum(doctest.DocTestRunner().run(test).failed for test in tests)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", METHODS)
+def test_a_methods_examples_hold(name):
+    assert not failed_examples(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in EXPORTS if name not in METHODS])
+def test_the_examples_that_need_an_extra_hold(name):
+    assert not failed_examples(name)

@@ -160,7 +160,7 @@ def test_an_extrapolation_keeps_a_probability_in_range_at_a_maximum_on_the_bound
 
 
 @pytest.mark.slow
-def test_in_float32_neither_a_slow_drift_nor_a_noisy_likelihood_misleads():
+def test_in_float32_neither_a_slow_drift_nor_a_noisy_likelihood_misleads(optimised_compilation):
     def e_step(params, counts):
         logs = jnp.log(params[0]) + jax.scipy.stats.poisson.logpmf(counts[:, None], params[1])
         return jax.nn.softmax(logs), jax.nn.logsumexp(logs, axis=1).sum()

@@ -50,6 +50,7 @@ def test_many_raw_columns_give_scikit_learns_fit_from_any_start(shape):
     for l1, l2 in [(0.003, 0.0), (0.3, 0.0), (0.001, 0.1)]:
         fit = lasso(x, y, l1, l2=l2, weights=weights, init=start)
         peer = linear_model.ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), tol=1e-12, max_iter=10**6)
+        peer.set_params(precompute=shape[0] > shape[1])
         assert fit.success
         assert_close(fit.params.coef, peer.fit(*centred).coef_, 1e-5)
         start = fit.params

@@ -33,7 +33,7 @@ def test_heart_scale_has_libsvms_objective_and_intercept(data, dtype):
 
 
 @pytest.mark.slow
-def test_a9a_has_libsvms_test_accuracy(data):
+def test_a9a_has_libsvms_test_accuracy(data, optimised_compilation):
     x, y = loaded(data / "libsvm/a9a.gz", 123)
     new, labels = loaded(data / "libsvm/a9a.t.gz", 123)
     fit = svm(x, y)
