@@ -17,6 +17,7 @@ from optax_ext._src.core.solution import Solution
 from optax_ext._src.core.status import Status
 from optax_ext._src.drivers import implicit_diff
 from optax_ext._src.termination.gradient import Point
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # Our own. In ranking points, a relative violation below this or √eps counts as none. Otherwise a
@@ -48,7 +49,7 @@ def make_spec(constraints: Constraints, *, has_matrices: bool) -> SolverSpec:
             return kkt_conditions.errors(at, problem.to_duals(state.multipliers)).residual
 
         failed = status != int(Status.CONVERGED)
-        return point._replace(residual=trees.run_if(failed, kkt_residual, point.residual))
+        return point._replace(residual=branches.run_if(failed, kkt_residual, point.residual))
 
     def resume(params: PyTree, state: Any) -> PyTree:
         # A run that was cut short returns its best point, which need not be its last.

@@ -99,18 +99,6 @@ def shapes(x: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
     return structure, [np.shape(leaf) for leaf in leaves]
 
 
-def run_if(condition: Array, function: Callable[[PyTree], PyTree], operand: PyTree) -> PyTree:
-    """`function(operand)` if `condition`, or else `operand`.
-
-    Under `vmap`, `lax.cond` always runs both branches. This runs only if some member needs it.
-    """
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.zeros_like(carry[0]), function(carry[1])),
-        (condition, operand),
-    )[1]
-
-
 def ravel(tree: PyTree) -> Array:
     """The leaves as one vector, in the order of `jax.flatten_util.ravel_pytree`."""
     dtype = scalar_type(tree)

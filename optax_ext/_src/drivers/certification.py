@@ -17,7 +17,7 @@ from optax_ext._src.termination import derivatives, fixed_point, minimum
 from optax_ext._src.termination.candidate import Candidate, Verdict
 from optax_ext._src.termination.derivatives import Evaluation
 from optax_ext._src.termination.tolerances import value_noise
-from optax_ext._src.tracing import segments
+from optax_ext._src.tracing import branches, segments
 from optax_ext._src.types import PyTree
 
 
@@ -51,7 +51,7 @@ def _if_due(is_due: Array, test: Callable[[], Verdict]) -> Verdict:
     """Returns `test()`, or zeros. It is traced only once."""
     closed, shapes = jax.make_jaxpr(test, return_shape=True)()
     zeros = [ad.instantiate_zeros(ad.Zero(aval)) for aval in closed.out_avals]  # Sharded alike.
-    leaves = trees.run_if(is_due, lambda _: jaxpr_as_fun(closed)(), zeros)
+    leaves = branches.run_if(is_due, lambda _: jaxpr_as_fun(closed)(), zeros)
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 

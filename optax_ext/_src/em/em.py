@@ -18,6 +18,7 @@ from optax_ext._src.termination import fixed_point
 from optax_ext._src.termination.candidate import Candidate, Verdict
 from optax_ext._src.termination.contraction import FixedPointTermination
 from optax_ext._src.termination.tolerances import ROUNDINGS
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 E_STEPS_PER_CYCLE = 3  # Of SQUAREM: at θ₁, at the extrapolation, and one EM step after it.
@@ -141,7 +142,7 @@ def make_transformation(
 
         restart = ~protocol.is_continuing(state, params)
         current = _Point(state.iterate, state.report.value, state.following)
-        current = trees.run_if(restart, lambda _: evaluate(params), current)
+        current = branches.run_if(restart, lambda _: evaluate(params), current)
         stopping = trees.where(
             restart, FixedPointTermination.init(params, current.value), state.settling
         )

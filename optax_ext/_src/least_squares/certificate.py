@@ -23,6 +23,7 @@ from optax_ext._src.termination import minimum
 from optax_ext._src.termination.candidate import Candidate, Verdict
 from optax_ext._src.termination.derivatives import Evaluation, within
 from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, MAX_RELATIVE_GAP
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # An entry of the Jacobian below this fraction of its column moves no value even in float64.
@@ -79,7 +80,7 @@ def certify(settings: Settings, candidate: Candidate) -> Verdict:
     # What a parameter at its bound switches off has not faded.
     end = jnp.where(problem.at_bound(x), start, x)
     is_doubted = (verdict.status == int(Status.CONVERGED)) & ~verdict.is_isolated
-    has_faded = trees.run_if(
+    has_faded = branches.run_if(
         is_doubted, lambda _: _has_faded(residuals, mode, start, end), is_doubted
     )
     status = first_status((has_faded, Status.PLATEAU), (True, verdict.status))

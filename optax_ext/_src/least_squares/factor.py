@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from optax_ext._src.core import trees
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.linalg.products import matmul, norm, power_of_two
 from optax_ext._src.linalg.qr import rank_threshold, tsqr_r
+from optax_ext._src.tracing import branches
 
 MAX_ENTRIES = 2**30  # Of a matrix to factor.
 # A direction that explains this many standard deviations of the residual is no rounding: by
@@ -123,7 +123,7 @@ class Reduced(NamedTuple):
             rotated = jnp.where(kept > 0, matmul(left.T, target), 0)
             return cls(kept[:, None] * right, rotated, safe_divide(right.T, kept[None]))
 
-        found = trees.run_if(~is_full_rank, truncated, cls(upper, target, inverse))
+        found = branches.run_if(~is_full_rank, truncated, cls(upper, target, inverse))
         is_used = (norms > 0)[:, None]
         inverse = jnp.where(is_used, found.inverse / scales[:, None], 0)
         return cls(jnp.where(is_used.T, found.matrix * scales[None], 0), found.target, inverse)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.least_squares import trust_region
@@ -18,6 +17,7 @@ from optax_ext._src.least_squares.trust_region import Step
 from optax_ext._src.linalg.cgls import cgls
 from optax_ext._src.linalg.equilibration import row_sizes
 from optax_ext._src.linalg.products import matmul, norm
+from optax_ext._src.tracing import branches
 
 # Products that estimate the column norms of J, each with a standard error of about an eighth.
 NUM_PROBES = 32
@@ -102,7 +102,7 @@ class MatrixFreeModel(NamedTuple):
 
         def solve(radius: Array) -> Step:
             is_too_long = norm(diag * first) > (1 + trust_region.SIGMA) * radius
-            p = trees.run_if(is_too_long, lambda _: self._truncated_step(diag, radius), first)
+            p = branches.run_if(is_too_long, lambda _: self._truncated_step(diag, radius), first)
             return Step(p, norm(diag * p), None)
 
         def on_face(free: Array, p: Array, radius: Array) -> Array:

@@ -17,6 +17,7 @@ from optax_ext._src.least_squares.linear_model import LinearModel, Subproblem
 from optax_ext._src.least_squares.problem import Problem
 from optax_ext._src.least_squares.trust_region import SIGMA, Step
 from optax_ext._src.linalg.products import matmul, norm
+from optax_ext._src.tracing import branches
 
 # Thresholds on ρ = actual reduction / predicted reduction.
 RHO_ACCEPT = 1e-4
@@ -68,7 +69,7 @@ def bounded_solver(
             remaining = radius - norm(diag * p)
             has_room = remaining > SIGMA * radius
             is_worthwhile = (has_room | jnp.isinf(radius)) & free.any()
-            return trees.run_if(
+            return branches.run_if(
                 is_worthwhile, lambda _: subproblem.on_face(free, p, remaining), jnp.zeros_like(p)
             )
 
@@ -119,7 +120,7 @@ def find_step(
                 & (predicted_reduction > noise)
                 & jnp.any(corrected != x)
             )
-            new_norm = trees.run_if(
+            new_norm = branches.run_if(
                 needs_correction, lambda _: norm(problem.residuals(corrected)), r_norm
             )
             x, r_norm = trees.where(new_norm < r_norm, (corrected, new_norm), (x, r_norm))

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.core import trees
 from optax_ext._src.core.numerics import safe_divide, safe_rsqrt
 from optax_ext._src.least_squares.factor import Reduced
 from optax_ext._src.linalg.products import matmul, norm
+from optax_ext._src.tracing import branches
 
 # σ: ‖D p‖ may miss Δ by this fraction (Moré, section 5). Our iterates approach it only from above.
 SIGMA = 0.1
@@ -69,7 +69,7 @@ def subproblem_solver(reduced: Reduced, diag: Array) -> Callable[[Array], Step]:
     gauss_newton_length = norm(diag * gauss_newton_step)
 
     def solve(radius: Array) -> Step:
-        p, root = trees.run_if(
+        p, root = branches.run_if(
             gauss_newton_length > (1 + SIGMA) * radius,
             lambda _: _on_boundary(reduced, diag, radius),
             (gauss_newton_step, reduced.inverse),

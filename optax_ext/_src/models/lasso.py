@@ -14,6 +14,7 @@ from optax_ext._src.coordinate.elastic_net.datafit import (
     QuadraticDatafit,
 )
 from optax_ext._src.coordinate.elastic_net.design import ByColumns, ByRows, Dense, Design
+from optax_ext._src.coordinate.elastic_net.gram import Blocks
 from optax_ext._src.coordinate.elastic_net.losses import LOSSES
 from optax_ext._src.core import checks, datasets, sparse_matrix
 from optax_ext._src.core.numerics import safe_divide
@@ -289,7 +290,7 @@ def _least_squares(
         for columns in (x, y[:, None])
     )
     centred = CentredRows(x, x_mean, y - y_mean[0], normalized_weights)
-    datafit, smooth = _datafits(centred, is_path)
+    datafit, smooth, blocks = _datafits(centred, is_path)
     # `l1_max` has the value that the steps compute, so they leave every coefficient at 0 there.
     # Its derivative needs only the strongest column.
     strengths = lax.stop_gradient(jnp.abs(datafit.correlations(datafit.null_cache)))
@@ -301,7 +302,7 @@ def _least_squares(
         return (offset * offset + smooth.quadratic_form(coef) + l2 * matmul(coef, coef)) / 2
 
     return glm.Formulation(
-        method=lambda l1: coordinate_descent.make_transformation(datafit, smooth, l1, l2),
+        method=lambda l1: coordinate_descent.make_transformation(datafit, smooth, blocks, l1, l2),
         null=jnp.zeros_like(x_mean),
         l1_max=l1_max,
         variation=datafit.y_squared,
@@ -312,11 +313,13 @@ def _least_squares(
     )
 
 
-def _datafits(data: CentredRows, is_path: bool) -> tuple[QuadraticDatafit, DifferentiableDatafit]:
-    """Returns those for steps and for derivatives."""
+def _datafits(
+    data: CentredRows, is_path: bool
+) -> tuple[QuadraticDatafit, DifferentiableDatafit, Blocks | None]:
+    """Returns those for steps and for derivatives, and X if the steps must compute XᵀX's rows."""
     if _uses_gram(data.x.shape, MAX_STORED_GRAM_FEATURES if is_path else MAX_GRAM_FEATURES):
-        return (gram := data.covariance_updates()), gram
+        return (gram := data.covariance_updates()), gram, None
     # In float32 the residuals resolve a close fit better than XᵀX does.
     if data.x.dtype == np.float64 and _uses_gram(data.x.shape, MAX_STORED_GRAM_FEATURES):
-        return data.covariance_updates_without_rows(), data
-    return data.naive_updates(), data
+        return data.covariance_updates_without_rows(), data, data.blocks()
+    return data.naive_updates(), data, None

@@ -38,7 +38,7 @@ from optax_ext._src.termination.tolerances import (
     max_gap,
     value_noise,
 )
-from optax_ext._src.tracing import interrupts, widening
+from optax_ext._src.tracing import branches, interrupts, widening
 from optax_ext._src.types import PyTree
 
 # These are our own. A failed trial shortens γ, or the Newton step, by this factor.
@@ -305,7 +305,7 @@ def _refine(problem: _Problem, x: PyTree, step_size: Array, is_due: Array, max_s
             return problem.point(trees.add_scale(old.x, -size, old.at.grad), size)
 
         # It would free what the last step has just brought to a kink, and the run would zigzag.
-        here, fraction = trees.run_if(
+        here, fraction = branches.run_if(
             ~state.is_cut, lambda _: problem.search(old, gradient_step), (old, 0 * step_size)
         )
         newton, step = _newton(problem, here, state.damping, max_products - state.num_products)

@@ -22,6 +22,7 @@ from optax_ext._src.linalg.equilibration import equilibrate, scaled_by
 from optax_ext._src.proximal.penalty import Penalty
 from optax_ext._src.termination import stall
 from optax_ext._src.termination.tolerances import huge, value_noise
+from optax_ext._src.tracing import branches
 from optax_ext._src.tracing.widening import Function
 from optax_ext._src.types import PyTree
 
@@ -110,10 +111,10 @@ def step(
     is_renewed = state.report.status != int(Status.RUNNING)
     if penalty.prox is None:
         is_due = state.num_steps >= state.next_rescaling
-        state = trees.run_if(is_due, lambda state: _rescaled(state, params, evaluate), state)
+        state = branches.run_if(is_due, lambda state: _rescaled(state, params, evaluate), state)
         is_renewed |= is_due
     else:
-        first = trees.run_if(~is_continuing, lambda _: evaluate(params)[1], state.grad)
+        first = branches.run_if(~is_continuing, lambda _: evaluate(params)[1], state.grad)
         size, slope = trees.max_norm(params), trees.max_norm(first)
         guess = jnp.where(size > 0, size, 1) / jnp.where(slope > 0, slope, 1)
         guess = jnp.minimum(guess, huge(trees.precision(params)))
@@ -250,7 +251,7 @@ def _search(
         value, one = value + penalty.l1_value(params), jnp.ones_like(found.momentum)
         return found._replace(value=value, grad=grad, subgradient=least, momentum=one)
 
-    return trees.run_if(~found.is_accepted, stay, found)
+    return branches.run_if(~found.is_accepted, stay, found)
 
 
 def _record(

@@ -15,6 +15,7 @@ from optax_ext._src.search.bitset import any_set, pop_lowest
 from optax_ext._src.search.stacks import allocate, read, write
 from optax_ext._src.search.transformation import MAX_COUNT, make_transformation, visit_nodes
 from optax_ext._src.search.tree import DEPTH_MARGIN, CheckedTree, Tree, check_tree
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 
@@ -173,7 +174,7 @@ class _Backtracking(NamedTuple):
             stack.height + (has_children & ~is_full).astype(jnp.int32),
             stack.overflowed | (has_children & is_full),
         )
-        solutions = trees.run_if(
+        solutions = branches.run_if(
             found & (state.count < self.num_solutions),
             lambda solutions: write(solutions, state.count, self.tree.solution(node)[0]),
             state.solutions,

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_ext._src.core import protocol, trees
+from optax_ext._src.core import protocol
 from optax_ext._src.core.protocol import Describes, Report, first_status
 from optax_ext._src.core.status import Status
 from optax_ext._src.search import advice
 from optax_ext._src.search.bitset import any_set, pop_lowest
 from optax_ext._src.search.node_pool import Entry, Pool
 from optax_ext._src.search.transformation import visit_nodes
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 
@@ -145,7 +146,7 @@ class BranchAndBound(NamedTuple):
         if not self.best_first_limit:
             return state
         new_dive = ~diving & (state.pool.height > 1) & (state.pool.height <= self.best_first_limit)
-        return state._replace(pool=trees.run_if(new_dive, Pool.move_best_to_top, state.pool))
+        return state._replace(pool=branches.run_if(new_dive, Pool.move_best_to_top, state.pool))
 
     def _record(
         self, state: BranchAndBoundState, result: NodeResult, cutoff: _CutoffFn
@@ -157,7 +158,7 @@ class BranchAndBound(NamedTuple):
             state = state._replace(memory=memory, iterate=iterate, slack=gap_tol, best=result.value)
             return _prune(state, cutoff(state))
 
-        state = trees.run_if(result.value < state.best, update_incumbent, state)
+        state = branches.run_if(result.value < state.best, update_incumbent, state)
         has_children = any_set(result.choices)
         is_full = state.pool.height == self.capacity
         is_open = has_children & (result.bound < cutoff(state))

@@ -13,7 +13,7 @@ from optax_ext._src.core.builder import make_solver
 from optax_ext._src.core.solution import Solution
 from optax_ext._src.drivers.implicit_diff import with_derivative_of
 from optax_ext._src.search.tree import CheckedTree, Tree
-from optax_ext._src.tracing import interrupts
+from optax_ext._src.tracing import branches, interrupts
 from optax_ext._src.types import PyTree
 
 MAX_COUNT = 2**31 - 1  # The largest int32.
@@ -56,7 +56,7 @@ def make_transformation(
         # fingerprint without the closures.
         is_same = state.fingerprint == fingerprint
         is_same |= state.fingerprint == hashing.fingerprint((*args, *settings))
-        state = trees.run_if(~is_same, search.start, state)
+        state = branches.run_if(~is_same, search.start, state)
         return search.step(state._replace(fingerprint=fingerprint), tol)
 
     def differentiate(objective: None, args: tuple[Any, ...], solution: Solution) -> Solution:

@@ -37,6 +37,7 @@ from optax_ext._src.termination import gradient, minimum
 from optax_ext._src.termination.candidate import Candidate, Verdict
 from optax_ext._src.termination.derivatives import Evaluation, with_gradient, within
 from optax_ext._src.termination.gradient import GradientTermination, Point
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 
@@ -141,7 +142,7 @@ def within_bounds(
         x = box.clip(x_given)
         given = jnp.asarray(value, x.dtype), ravel(trees.cast_like(grad, params))
         was_outside = jnp.any(x != x_given)
-        old = make_point(x, *trees.run_if(was_outside, lambda _: evaluate(x), given))
+        old = make_point(x, *branches.run_if(was_outside, lambda _: evaluate(x), given))
         direction, pairs = update_direction(state.direction, box, old, objective)
 
         search_state = jax.tree.unflatten(jax.tree.structure(search.init(x)), state.linesearch)
@@ -307,7 +308,7 @@ def cauchy_point(
     # A minimiser on the first segment needs no sort.
     p = matmul(model.wt, d)
     t = segment_minimiser(matmul(d, d), p, jnp.zeros_like(p))
-    t = trees.run_if(t > breakpoints.min(), search_all_segments, t)
+    t = branches.run_if(t > breakpoints.min(), search_all_segments, t)
     return box.along(x, t, d)
 
 

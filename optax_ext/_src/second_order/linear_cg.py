@@ -20,6 +20,7 @@ from optax_ext._src.termination import minimum
 from optax_ext._src.termination.candidate import Candidate, Verdict
 from optax_ext._src.termination.derivatives import MAX_DENSE, Evaluation
 from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # The stopping test is our own. Its `roundoff` is eps (‖b‖ + ‖A‖ ‖x‖), the attainable residual.
@@ -105,7 +106,7 @@ def linear_cg(
         x = trees.where(restart, params, state.iterate)
         # With b = 0 no relative residual could be met, but the answer is known.
         x = trees.where(b_norm == 0, trees.zeros_like(params), x)
-        state = trees.run_if(restart, recompute_residual, state._replace(iterate=x))
+        state = branches.run_if(restart, recompute_residual, state._replace(iterate=x))
 
         conjugate, alpha, curvature = state.conjugate.step(
             product, lambda v: apply("preconditioner's result", preconditioner, v, args)
@@ -129,7 +130,7 @@ def linear_cg(
         if tol is None:  # Once the large rows hold, each restart is a step of iterative refinement.
             trigger = jnp.where(previous_norm <= trigger, eps**0.5 * previous_norm, trigger)
         recomputed = moves & (estimate <= trigger)
-        state = trees.run_if(recomputed, recompute_residual, state)
+        state = branches.run_if(recomputed, recompute_residual, state)
         r = trees.scale(state.verified, state.conjugate.remainder)
         residual = trees.max_norm(r)
         is_roundoff = residual <= ROUNDOFF_MARGIN * roundoff
@@ -138,7 +139,7 @@ def linear_cg(
         stalled = recomputed & (residual > previous_norm / MIN_REDUCTION) & (is_roundoff | is_small)
         converged = (done | recomputed) & (residual <= target)
         if tol is None:
-            error = trees.run_if(
+            error = branches.run_if(
                 converged | stalled,
                 lambda _: _backward_error(product, state.iterate, rhs, r),
                 jnp.full_like(residual, jnp.inf),

@@ -31,7 +31,7 @@ from optax_ext._src.termination.tolerances import (
     Precision,
     value_noise,
 )
-from optax_ext._src.tracing import interrupts, widening
+from optax_ext._src.tracing import branches, interrupts, widening
 from optax_ext._src.types import PyTree
 
 # The relative distance that is sought: the seventh digit, about where float32 ends.
@@ -196,7 +196,7 @@ def _refine(
         state = _Loop(point, state.saddle_value, stall, status)
         if not is_map:
             return state
-        return trees.run_if(status == int(Status.CONVERGED), leave_saddle, state)
+        return branches.run_if(status == int(Status.CONVERGED), leave_saddle, state)
 
     def leave_saddle(state: _Loop) -> _Loop:
         """From a saddle, takes the map's steps until they settle."""

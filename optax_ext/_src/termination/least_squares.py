@@ -11,7 +11,6 @@ from typing import Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import first_status
@@ -19,6 +18,7 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.linalg.products import matmul, norm
 from optax_ext._src.termination.gradient import LEVEL_EXPONENT
 from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS, VANISHED, huge
+from optax_ext._src.tracing import branches
 
 # While steps still help, a parameter counts as 0 only at this fraction of typical x: an amplitude
 # in SI units can be 10⁻²⁰ of its first guess, and the other parameters hang on it.
@@ -83,7 +83,7 @@ class LeastSquaresTermination:
         if not has_tol:
             solved |= self.finite & ~moved & self._at_limit
             is_suspect = solved & ~self._vanishes
-            is_flat = trees.run_if(
+            is_flat = branches.run_if(
                 is_suspect,
                 lambda _: _ignores_parameters(residuals, self.x, self.model.r),
                 is_suspect,

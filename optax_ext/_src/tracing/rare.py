@@ -14,23 +14,19 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from optax_ext._src.compat.jaxpr_layout import Body
-from optax_ext._src.tracing import float64, jaxprs
+from optax_ext._src.tracing import branches, float64, jaxprs
 
 _NAME = "rare_branch"
 
 
 def run_if(condition: Array, function: Callable[[Any], Any], operand: Any) -> Any:
-    """`trees.run_if`, for a large `function` and a `condition` that seldom holds."""
+    """`branches.run_if`, for a large `function` and a `condition` that seldom holds."""
 
     def marked(operand: Any) -> Any:
         return function(operand)
 
     marked.__name__ = _NAME
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.zeros_like(carry[0]), jax.jit(marked)(carry[1])),
-        (condition, operand),
-    )[1]
+    return branches.run_if(condition, jax.jit(marked), operand)
 
 
 def _body(loop: JaxprEqn) -> Body:

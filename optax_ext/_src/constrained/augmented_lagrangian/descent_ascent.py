@@ -23,6 +23,7 @@ from optax_ext._src.core.hashing import probe_vector
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.protocol import Report, first_status
 from optax_ext._src.core.status import Status
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # All are our own.
@@ -105,7 +106,7 @@ class DescentAscent:
         progress = trees.where(state.progress.started, state.progress, ConstrainedMonitor.start(x))
         progress = progress.update_extent(x)
         new_window = state.ascent.steps == 0
-        ascent = trees.run_if(new_window, lambda last: self._update_rho(last, at), state.ascent)
+        ascent = branches.run_if(new_window, lambda last: self._update_rho(last, at), state.ascent)
 
         y = ascent.penalty.updated_multipliers(at.c, is_ineq)
         jty = at.jacobian_transpose(y)
@@ -139,7 +140,7 @@ class DescentAscent:
         due = new_window & (monitor.relative_step(x, new_x) <= accuracy.rtol)
         due = due if tol is None else errors.residual <= tol
         unsolved = jnp.array(False), duals, errors
-        solved, duals, errors = trees.run_if(due, check_convergence, unsolved)
+        solved, duals, errors = branches.run_if(due, check_convergence, unsolved)
         solved = solved if tol is None else due
         status = first_status(
             (problem.box.invalid | jnp.isnan(self.rho_factor), Status.INVALID_INPUT),

@@ -33,6 +33,7 @@ from optax_ext._src.drivers.state_view import StateView
 from optax_ext._src.linalg.equilibration import equilibrate_hessian
 from optax_ext._src.termination import tolerances
 from optax_ext._src.termination.stall import StallCounter
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # The usual values in the method of multipliers (Bertsekas, 1982).
@@ -126,7 +127,7 @@ class MethodOfMultipliers:
         restart = ~same | monitor.problem_changed(state, at, state.outer.units.value)
         progress = trees.where(restart, ConstrainedMonitor.start(at.params), state.progress)
         start = functools.partial(self._start, at, restart, state.report.status)
-        before = trees.run_if(restart | (state.outer.gap < 0), start, state.outer)
+        before = branches.run_if(restart | (state.outer.gap < 0), start, state.outer)
         x, outer, inner_failed, failure = self._iterate(at.params, before, progress, eps)
         relative_step = monitor.relative_step(at.params, x)
         at = Linearised.of(problem, self.fun, x)
@@ -201,7 +202,9 @@ class MethodOfMultipliers:
         """Returns the solution once the projected gradient is a fraction `rtol` of the first."""
         box = self.problem.box
         ones = jax.tree.map(jnp.ones_like, x)
-        scaling = trees.run_if(equilibrate, lambda _: equilibrate_hessian(merit, x, box, eps), ones)
+        scaling = branches.run_if(
+            equilibrate, lambda _: equilibrate_hessian(merit, x, box, eps), ones
+        )
 
         def scaled(z: PyTree) -> Array:
             return merit(jax.tree.map(jnp.multiply, z, scaling))

@@ -22,6 +22,7 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.core.trees import ravel, unravel
 from optax_ext._src.linalg.matrices import matvec, rmatvec
 from optax_ext._src.termination import tolerances
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # All are our own.
@@ -155,7 +156,7 @@ def _update(
         return x, path, progress, ~restart & monitor.is_finished(state.report, tol)
 
     run = ravel(params), state.path, state.progress, jnp.array(False)
-    x, path, progress, finished = trees.run_if(ended | ~same, restart_if_changed, run)
+    x, path, progress, finished = branches.run_if(ended | ~same, restart_if_changed, run)
     result = step.step(barrier, x, path, progress.is_diverged(x))
     at = linearise(result.x)
     progress = progress.update_extent(unravel(x, params))

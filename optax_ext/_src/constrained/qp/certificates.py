@@ -14,6 +14,7 @@ from optax_ext._src.constrained.qp.problem import Problem, Scaling
 from optax_ext._src.core import trees
 from optax_ext._src.linalg.matrices import matvec
 from optax_ext._src.termination.tolerances import MAX_VIOLATION, ROUNDINGS
+from optax_ext._src.tracing import branches
 
 RTOL = 1e-12  # Or the rounding of the data, if that is larger.
 ACCEPTABLE_RTOL = 1e-8  # Once rounding has ended the progress.
@@ -91,7 +92,7 @@ def check(problem: Problem, scaling: Scaling, x: Array, z: Array, data_eps: floa
 
     # Most points fail this part, which is quick to test.
     error = equations_error(*(noise * size for size in largest))
-    error = trees.run_if(error <= acceptable_rtol(data_eps), whole_error, error)
+    error = branches.run_if(error <= acceptable_rtol(data_eps), whole_error, error)
     in_users_units = (
         violations / scaling.rows,
         imbalance / scaling.columns / scaling.cost,

@@ -22,6 +22,7 @@ from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.builder import make_solver
 from optax_ext._src.core.protocol import Report, SolverSpec, first_status
 from optax_ext._src.core.status import Status
+from optax_ext._src.tracing import branches
 
 # All our own.
 # A row enters if it has this fraction of the worst violation. With all of them, a third of the
@@ -144,7 +145,7 @@ def step(given: System, scaling: Scaling, run: Run, tol: Array | None) -> Run:
         interior.weights(system, run.path),
     )
     is_new = (weights != run.weights).any()
-    factor = trees.run_if(is_new, lambda _: system.factorize(weights), run.factor)
+    factor = branches.run_if(is_new, lambda _: system.factorize(weights), run.factor)
     run = run._replace(weights=weights, factor=factor)
     run, x, z = lax.cond(
         is_guess, lambda: _active_set_step(system, run), lambda: _interior_step(system, run)
@@ -175,7 +176,7 @@ def step(given: System, scaling: Scaling, run: Run, tol: Array | None) -> Run:
         return run._replace(duals=jnp.where(is_infeasible, proof, run.duals)), is_infeasible
 
     may_fail = run.guess.is_homogeneous & ~is_solved
-    run, is_infeasible = trees.run_if(may_fail, seek_certificates, (run, jnp.array(False)))
+    run, is_infeasible = branches.run_if(may_fail, seek_certificates, (run, jnp.array(False)))
     is_stalled = _is_stalled(problem, run)
     if tol is None:
         is_solved |= is_stalled & ~has_ray & (run.error <= certificates.acceptable_rtol(data_eps))

@@ -15,6 +15,7 @@ from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.protocol import Report
 from optax_ext._src.core.status import Status
 from optax_ext._src.linalg import matrices
+from optax_ext._src.tracing import branches
 
 
 @protocol.Describes.register
@@ -106,7 +107,7 @@ def prepare(
     """
     problem, identity = system.problem, _identity(system)
     same_matrices = old.is_convex & trees.all_true(jnp.equal, identity[0], old.matrices)
-    is_convex, equilibrating = trees.run_if(
+    is_convex, equilibrating = branches.run_if(
         ~same_matrices,
         lambda _: (system.is_convex(), Scaling.equilibrating(problem)),
         (old.is_convex, old.equilibrating),

@@ -13,11 +13,10 @@ import optax
 from jax import Array, lax
 
 from optax_ext._src.coordinate.elastic_net.datafit import (
-    CentredRows,
     DifferentiableDatafit,
     QuadraticDatafit,
 )
-from optax_ext._src.coordinate.elastic_net.gram import KnownRows
+from optax_ext._src.coordinate.elastic_net.gram import Blocks, KnownRows
 from optax_ext._src.coordinate.projected_cg import Iterate, projected_cg
 from optax_ext._src.core import protocol, trees
 from optax_ext._src.core.bounds import Box
@@ -67,15 +66,19 @@ class ElasticNetState(NamedTuple):
 
 
 def make_transformation(
-    data: QuadraticDatafit, smooth: DifferentiableDatafit, l1: Array, l2: Array
+    data: QuadraticDatafit,
+    smooth: DifferentiableDatafit,
+    blocks: Blocks | None,
+    l1: Array,
+    l2: Array,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the method. The steps read `data`, and the derivatives the same sum in `smooth`.
 
-    If `data` has no rows, they are computed from `smooth` as their features enter.
+    With `blocks` of X, the rows of `data` are computed from them as their features enter.
     """
 
     def init(w: Array) -> ElasticNetState:
-        known = None if len(data.rows) else KnownRows.empty(w)
+        known = None if blocks is None else KnownRows.empty(w)
         if known is None:
             cache = _cache(data, w)
         else:
@@ -94,10 +97,9 @@ def make_transformation(
         # The gap decreases about as fast as the moves do.
         inner_rtol = jnp.fmax(gap_tol(value, tol) / gap / INNER_RTOL_DIVISOR, min_rtol)
         filled, known = data, state.gram
-        if known is not None:
-            assert isinstance(smooth, CentredRows)
+        if known is not None and blocks is not None:
             scores = safe_divide(jnp.abs(state.correlations) - l1, norms)
-            known = known.extend(smooth.blocks(), chosen, scores)
+            known = known.extend(blocks, chosen, scores)
             filled, chosen = data._replace(rows=known.rows), known.is_known
         w = descend(filled, l1, l2, Point(state.iterate, state.cache), chosen, inner_rtol)
         cache = _cache(filled, w)

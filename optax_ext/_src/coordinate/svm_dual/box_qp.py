@@ -39,6 +39,7 @@ from optax_ext._src.termination.tolerances import (
     MAX_RELATIVE_GAP,
     ROUNDINGS,
 )
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # Our own (bench/sklearn_models.py): an acceptable relative gap is at least this multiple of √eps.
@@ -249,11 +250,11 @@ def _step(
         is_solved = (is_small | is_acceptable) & (gap_bound <= MAX_RELATIVE_GAP * scale)
         return first_status((is_solved, Status.CONVERGED), (stalled, Status.STALLED))
 
-    point = solver.step(problem, trees.run_if(restart, refresh, point), stall.num_steps)
+    point = solver.step(problem, branches.run_if(restart, refresh, point), stall.num_steps)
     stall = stall.after(problem.gap(point), problem.value(point.beta, point.grad), eps)
     # The updated gradient accumulates rounding error, so a run ends only on a recomputed one.
     is_ending = check_convergence(point, stall.spent) != int(Status.RUNNING)
-    point = trees.run_if(is_ending, refresh, point)
+    point = branches.run_if(is_ending, refresh, point)
     gap = problem.gap(point)
     value = problem.value(point.beta, point.grad)
     min_sum, max_sum = (bound.sum() for bound in problem.box)

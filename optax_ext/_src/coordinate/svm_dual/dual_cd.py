@@ -16,10 +16,10 @@ from jax import Array, lax
 from optax_ext._src.compat.xla_cpu import BLOCK_BYTES
 from optax_ext._src.coordinate.svm_dual.box_qp import BoxQP, DualIterate, is_free
 from optax_ext._src.coordinate.svm_dual.smo import SMO
-from optax_ext._src.core import trees
 from optax_ext._src.core.hashing import mixed
 from optax_ext._src.core.numerics import safe_divide, true_first
 from optax_ext._src.linalg.products import matmul, sliced_dot
+from optax_ext._src.tracing import branches
 from optax_ext._src.types import PyTree
 
 # These are our own (bench/sklearn_models.py).
@@ -181,7 +181,7 @@ class DualCoordinateDescent(abc.ABC):
         few_free = is_free(problem.box, end.beta).sum() <= MAX_FREE_FOR_SMO
         late = few_free | (num_steps >= MAX_STEPS_WITHOUT_SMO)
         slow_progress = (end.violation > INNER_RTOL * initial_violation) & late
-        return trees.run_if(slow_progress, lambda point: self._smo_steps(problem, point), point)
+        return branches.run_if(slow_progress, lambda point: self._smo_steps(problem, point), point)
 
     def _smo_steps(self, problem: BoxQP, point: DualIterate) -> DualIterate:
         def update_grad(grad: Array, rows: Array, changes: Array) -> Array:

@@ -12,11 +12,10 @@ from jax import Array
 
 from optax_ext._src.coordinate.projected_cg import Iterate, projected_cg
 from optax_ext._src.coordinate.svm_dual.box_qp import extreme_grads, is_free
-from optax_ext._src.core import trees
 from optax_ext._src.core.bounds import Box
 from optax_ext._src.core.numerics import first_true, safe_divide
 from optax_ext._src.linalg.products import matmul
-from optax_ext._src.tracing import interrupts
+from optax_ext._src.tracing import branches, interrupts
 
 # These are our own (bench/sklearn_models.py).
 # SMO ends when m − M has fallen to this fraction. Beyond that, a new working set gains more.
@@ -42,7 +41,7 @@ class _SMOState(NamedTuple):
 def solve_subproblem(block: Array, box: Box, beta: Array, grad: Array) -> Array:
     """Returns an approximate maximiser with the same sum. All arguments are the working set's."""
     end = _smo(block, box, beta, grad)
-    return trees.run_if(
+    return branches.run_if(
         end.not_done, lambda beta: _cg_on_free_set(block, box, beta, end.grad), end.beta
     )
 

@@ -26,6 +26,7 @@ from optax_ext._src.search.milp.relaxation import MARGIN_FACTOR, Basis, solve_re
 from optax_ext._src.search.milp.safe_bounds import check_feasibility
 from optax_ext._src.search.milp.standard_form import Program, concatenate_bounds
 from optax_ext._src.search.milp.tableau import Tableau
+from optax_ext._src.tracing import branches
 
 DUAL_PHASE_1, PHASE_2, FEASIBILITY = range(3)
 
@@ -214,7 +215,7 @@ def _round_solution(
     should_check = can_improve & (jnp.abs(rounded - x).max() < MAX_ROUNDING_DISTANCE)
     should_check |= (box.lower == box.upper).all()
     false = jnp.array(False)
-    found, too_large = trees.run_if(
+    found, too_large = branches.run_if(
         should_check, lambda _: check_feasibility(program, solution, rounded), (false, false)
     )
     return rounded, found, too_large

@@ -12,6 +12,7 @@ from optax_ext._src.search.milp.dual_simplex import BasicSolution, Step, dual_si
 from optax_ext._src.search.milp.safe_bounds import Certificate, all_reduced_costs, safe_bound
 from optax_ext._src.search.milp.standard_form import Program, bound_violation, take_bounds
 from optax_ext._src.search.milp.tableau import Tableau
+from optax_ext._src.tracing import branches
 
 # All our own.
 # Attempt 0 starts from the given basis, 1 and 3 continue from refined values, and 2 reinverts.
@@ -73,14 +74,14 @@ def solve_relaxation(
 
         def restart(solution: BasicSolution) -> BasicSolution:
             reinvert = (attempt > 0) | (solution.tableau.age > max_age)
-            tableau = trees.run_if(
+            tableau = branches.run_if(
                 reinvert, lambda _: Tableau.of_slack_basis(program.matrix), solution.tableau
             ).pivot_to_basis(start.basic)
             reduced_costs = tableau.reduced_costs(z_cost)
             at_upper = start.high[tableau.nonbasic]
             return BasicSolution.of(program, tableau, box, reduced_costs, at_upper)
 
-        solution = trees.run_if(attempt % 2 == 0, restart, solution)
+        solution = branches.run_if(attempt % 2 == 0, restart, solution)
         is_strict = attempt < STRICT_PIVOT_ATTEMPTS
         pivot_tol = jnp.where(is_strict, strict_pivot_tol, program.tolerance).astype(dtype)
         limit = cutoff + CUTOFF_TOL_FACTOR * program.tolerance * jnp.abs(cutoff)
