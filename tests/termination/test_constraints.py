@@ -27,6 +27,7 @@ def test_a_line_through_unix_times_is_never_worse_than_its_feasible_start(dtype)
         loss = functools.partial(squared, x=x, y=y)
         assert not is_false(found, loss, lowest(squared, x, y))
         assert loss(np.asarray(found.params, float)) <= loss(np.zeros(2))
+        assert found.value == pytest.approx(loss(np.asarray(found.params, float)), rel=1e-3)
 
 
 @pytest.mark.slow

@@ -66,7 +66,8 @@ class _Loop(NamedTuple):
     num_growths: Array
     num_updates: Array
     lagrangian_grad: PyTree
-    rounded: _Linearisation
+    values: Array  # At the rounded point, the candidate and the start.
+    constraints: Array  # Likewise.
     is_feasible: Array  # Before rounding.
     status: Array
 
@@ -108,12 +109,13 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
     given_duals = jax.tree.map(jnp.nan_to_num, given_duals)
     start = candidate.start if structure is None else without_vanished(candidate.start)
     scales, given_duals = estimate_scales(problem, fun, params, start, given_duals)
-    given = encode(params), encode(start), seed, given_duals.constraints
+    given = encode(params), encode(start), encode(candidate.start), seed, given_duals.constraints
     linearisation = widening.Function.of(linearise, given[0], seed, Penalty(zeros, zeros), zeros)
     is_due, is_claimed = candidate.is_due, candidate.status == int(Status.CONVERGED)
 
     def body(cast: widening.Cast, precision: Precision, linearise: Any, *functions: Any) -> _Loop:
-        x, start, seed, duals = cast(given)
+        x, start, whole_start, seed, duals = cast(given)
+        rivals = x, whole_start
         objective, wide = traced.bind(functions), cast(scales)
         ratio = precision.eps**PENALTY_EXPONENT
         if structure is None and not coordinates.is_flat:
@@ -132,7 +134,7 @@ def certify(constraints: Constraints, has_matrices: bool, candidate: Candidate) 
                 newton, x, cast(given_duals), penalty, wide.constraints, precision
             )
         method = _Multipliers(
-            problem, objective, linearise, seed, start, wide, precision, is_polished
+            problem, objective, linearise, seed, start, rivals, wide, precision, is_polished
         )
         return method.run(x, penalty, is_due)
 
@@ -149,6 +151,8 @@ class _Multipliers(NamedTuple):
     linearise: Callable[..., _Linearisation]
     seed: Array
     start: PyTree
+    # The candidate and the start. In float32 their values could be wrong in every digit.
+    rivals: tuple[PyTree, PyTree]
     scales: Scales
     precision: Precision
     is_polished: Any  # Whether the start is the end of the central path.
@@ -165,7 +169,8 @@ class _Multipliers(NamedTuple):
             num_growths=count,
             num_updates=count,
             lagrangian_grad=trees.zeros_like(x),
-            rounded=_Linearisation(zero, zeros, trees.zeros_like(x)),
+            values=jnp.stack([zero] * 3),
+            constraints=jnp.stack([zeros] * 3),
             is_feasible=jnp.array(False),
             status=status,
         )
@@ -191,10 +196,10 @@ class _Multipliers(NamedTuple):
             found = found._replace(x=trees.where(is_kept, now.x, found.x))
         updating = penalty._replace(weights=jnp.where(is_kept, 0, penalty.weights))
         data = self.seed, updating, now.margins
-        points = found.x, self.objective.coordinates.rounded(found.x)
+        points = found.x, self.objective.coordinates.rounded(found.x), *self.rivals
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *points)
-        both = lax.map(lambda x: self.linearise(x, *data), stacked)
-        exact, rounded = (jax.tree.map(lambda leaf, i=i: leaf[i], both) for i in range(2))
+        at_points = lax.map(lambda x: self.linearise(x, *data), stacked)
+        exact, rounded = (jax.tree.map(lambda leaf, i=i: leaf[i], at_points) for i in range(2))
 
         c = exact.constraints + now.margins
         residuals = jnp.abs(penalty.primal_residual(c, problem.is_ineq))
@@ -258,7 +263,8 @@ class _Multipliers(NamedTuple):
             num_growths,
             now.num_updates + 1,
             exact.lagrangian_grad,
-            rounded,
+            at_points.value[1:],
+            at_points.constraints[1:],
             jnp.all(residuals <= allowed),
             status,
         )
@@ -282,9 +288,8 @@ def _verdict(
     duals = Duals(narrow(end.penalty.duals), *sides)
 
     points = jax.tree.map(lambda *xs: jnp.stack(xs), end.x, candidate.params, candidate.start)
-    values, c = lax.map(lambda x: (fun(x), problem.constraints(x)), points)
-    values = values.at[0].set(narrow(end.rounded.value))
-    excess = jnp.abs(jax.vmap(problem.excess)(c.at[0].set(narrow(end.rounded.constraints))))
+    values = narrow(end.values)
+    excess = jnp.abs(jax.vmap(problem.excess)(narrow(end.constraints)))
     is_finite = jnp.isfinite(values) & jnp.isfinite(excess).all(axis=1)
     is_feasible = is_finite & jnp.all(excess <= max_violation(scales, eps)[None], axis=1)
     # A start that is infeasible within the tolerance may gain this much by that.
