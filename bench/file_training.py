@@ -117,6 +117,8 @@ def main():
         write(folder, "small", arguments.rows // 10)
         write(folder, "tiny", 10)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
+        # As after `pip install`. Without bytecode, importing JAX takes seconds more.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         for contender in ours("small").values():
             run(folder, *contender)
         results = {name: [] for name in contenders}

@@ -60,6 +60,7 @@ def small(rounds):
             f"{name}, sweep": functools.partial(ox.sweep, ours(getattr(ox, name)()))
             for name in ("bfgs", "lbfgs")
         }
+        runs["bfgs, sweep of a jit"] = functools.partial(ox.sweep, jax.jit(ours(ox.bfgs())))
         solvers = {"Optimistix BFGS": optimistix_bfgs, "optax.lbfgs": optax_lbfgs}
         for name, solver in (solvers | {"bfgs": ours(ox.bfgs())}).items():
             runs[f"{name}, lax.map"] = jax.jit(functools.partial(lax.map, solver))
@@ -84,6 +85,8 @@ def small(rounds):
     for name in ("bfgs", "lbfgs"):
         ratio = peer / rows[f"{name}, sweep"][0]
         tables.speed_up(f"1,024 small solves, `{name}`", "Optimistix or Optax", ratio)
+    ratio = peer / rows["bfgs, sweep of a jit"][0]
+    tables.speed_up("1,024 small solves, `bfgs` under `jit`", "Optimistix or Optax", ratio)
 
 
 def large(rounds, size=1_000_000, steps=10):
