@@ -31,7 +31,7 @@ def test_only_old_versions_have_the_old_layout_of_a_jaxpr():
 
 
 def test_jacfwd_of_a_custom_vmap_gets_its_axes_wrong():
-    """For `xla_cpu._unless_transformed`. jax 0.10.2 raises, and 0.12.2 adds an axis."""
+    """For `xla_cpu.unless_transformed`. jax 0.10.2 raises, and 0.12.2 adds an axis."""
     multiply = custom_vmap(lambda x, y: x * y)
 
     @multiply.def_vmap

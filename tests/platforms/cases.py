@@ -10,6 +10,7 @@ from solver_cases import DISTINCT, Solver, solved
 from test_contract import CASES, Case, case_id
 
 import optax_ext as ox
+from optax_ext._src.compat import reductions
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(40, 3)).astype(np.float32)
@@ -46,6 +47,11 @@ def _embedding():
     return table.params(table.update(state, ids, table.lookup(state, ids)))
 
 
+def _large():
+    centres = jnp.linspace(-1, 1, reductions.MIN_ENTRIES + 3)
+    return ox.minimize(lambda x: jnp.cosh(x - centres).sum(), 0 * centres, ox.lbfgs()).params
+
+
 def _chain():
     optimizer = ox.interior_point(eq=lambda x: jnp.sin(x[1:]) - x[:-1] / 2, lower=-1.0)
     return ox.minimize(lambda x: jnp.sum((x - 0.5) ** 2), jnp.zeros(CHAIN), optimizer).params
@@ -60,6 +66,7 @@ RUNS = {
     "learner-normalized": functools.partial(_learner, normalize=True),
     "learner-batches": functools.partial(_learner, batch_size=8),
     "embedding_table": _embedding,
+    "lbfgs-large": _large,
     "interior_point-sparse": _chain,
     "best_subset": lambda: models.best_subset(X, Y, 2).value,
     "curve_fit": lambda: models.curve_fit(lambda w, x: x @ w, jnp.zeros(3), X, Y).params,

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="pretends
 # For each module that branches on the platform, a run that goes through it.
 BRANCHES = {
     "compat/matmul.py": "bfgs",
+    "compat/reductions.py": "lbfgs-large",
     "compat/scalar_loops.py": "lasso-sparse",
     "compat/xla_cpu.py": "embedding_table",
     "constrained/qp/kkt_system.py": "qp",

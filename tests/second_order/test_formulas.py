@@ -65,7 +65,7 @@ def test_bfgs_and_dfp_are_duals():
     assert_close(np.linalg.inv(after), swapped, 1e-9)
 
 
-@pytest.mark.parametrize("copies", [1, 1000])  # Large leaves take another path.
+@pytest.mark.parametrize("copies", [1, 1000, 20_000])  # Larger leaves take other paths.
 def test_lbfgs_is_bfgs_on_the_last_pairs(copies):
     points, gradients = visits(9)
     pairs = list(zip(np.diff(points, axis=0), np.diff(gradients, axis=0), strict=True))[-3:]
@@ -77,6 +77,13 @@ def test_lbfgs_is_bfgs_on_the_last_pairs(copies):
     assert_close(scaled[-1], inverse @ gradients[-1], 1e-10)
     if copies == 1:
         assert_close(ox.inverse_hessian(state), inverse, 1e-10)
+
+
+def test_a_long_memory_of_a_large_leaf_gives_the_direction_of_a_small_one():
+    points, gradients = visits(14, size=16)
+    direction = ox.scale_by_lbfgs(memory_size=11)
+    tiled = (np.tile(x, 4099) for x in (points, gradients))
+    assert_close(fed(direction, *tiled)[0][-16:], fed(direction, points, gradients)[0], 1e-9)
 
 
 @pytest.mark.parametrize("direction", [ox.scale_by_bfgs, ox.scale_by_dfp, ox.scale_by_lbfgs])

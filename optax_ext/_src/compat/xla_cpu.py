@@ -108,7 +108,7 @@ def _is_emittable(jaxpr: Any) -> bool:
     return names <= _EMITTABLE and all(map(_is_emittable, subjaxprs(jaxpr)))
 
 
-def _unless_transformed(special: Callable[..., Any], plain: Callable[..., Any]) -> Any:
+def unless_transformed(special: Callable[..., Any], plain: Callable[..., Any]) -> Any:
     """`special`, or `plain` under `vmap`, which turns a store into a scatter, and under `jvp`.
 
     Without a rule for `jvp`, that of `custom_vmap` gets the axes of `jacfwd` wrong. No release ends
@@ -159,7 +159,7 @@ def marked_loop(start: Array, stop: Array, body: Callable[[Array, Any], Any], ca
         return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
 
     can_mark = _is_emittable(traced.jaxpr) and all(const.size for const in traced.consts)
-    chosen = _unless_transformed(run_marked, run) if can_mark else run
+    chosen = unless_transformed(run_marked, run) if can_mark else run
     return jax.tree.unflatten(jax.tree.structure(shapes), chosen(stop, *traced.consts))
 
 
@@ -225,4 +225,4 @@ def scatter(array: Array, indices: Array, updates: Array, *, add: bool = False) 
 
         return lax.fori_loop(jnp.uint32(0), jnp.uint32(len(indices)), store, array)
 
-    return _unless_transformed(looped, plain)(array, indices, updates)
+    return unless_transformed(looped, plain)(array, indices, updates)

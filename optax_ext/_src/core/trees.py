@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from optax_ext._src.compat import reductions
 from optax_ext._src.core.numerics import safe_divide
 from optax_ext._src.core.sharding import explicit_sharding, unsharded
 from optax_ext._src.types import PyTree, Scalar
@@ -58,6 +59,24 @@ def total(function: Callable[..., Array], *trees: PyTree) -> Array:
 def largest(function: Callable[..., Array], *trees: PyTree) -> Array:
     """For a function that is never negative. NaN wins."""
     return _reduce(functools.partial(jnp.max, initial=0), jnp.maximum, function, *trees)
+
+
+def totals(
+    terms: Callable[..., Sequence[Array]], *trees: PyTree, num_maxima: int = 0
+) -> list[Array]:
+    """Returns the `largest` of the first `num_maxima` terms and the `total` of each other one.
+
+    A large leaf is read once for all of them.
+    """
+    dtype = scalar_type(trees[0])
+    by_leaf = (
+        [x.astype(dtype) for x in reductions.reduce(terms, *arrays, num_maxima=num_maxima)]
+        for arrays in zip(*map(jax.tree.leaves, trees), strict=True)
+    )
+    return [
+        functools.reduce(jnp.maximum if index < num_maxima else operator.add, parts)
+        for index, parts in enumerate(zip(*by_leaf, strict=True))
+    ]
 
 
 def all_true(condition: Callable[..., Array], *trees: PyTree) -> Array:

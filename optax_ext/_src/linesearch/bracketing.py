@@ -80,13 +80,17 @@ def search(
         (conditions.decrease, conditions.curvature),
     )
     zero = jnp.zeros((), dtype)
-    start = Trial(zero, jnp.asarray(value, dtype), trees.dot(grad, direction))
-    noise = noise + value_noise(start.value, eps)
     tiny = trees.precision(params).tiny
-    # Two steps closer than this round to the same point.
-    relative_speed = trees.largest(
-        lambda x, d: jnp.abs(d) / (jnp.abs(x) + tiny**0.5), params, direction
+    relative_speed, slope = trees.totals(
+        lambda x, d, g: (abs(d) / (abs(x) + tiny**0.5), g * d),
+        params,
+        direction,
+        grad,
+        num_maxima=1,
     )
+    start = Trial(zero, jnp.asarray(value, dtype), slope)
+    noise = noise + value_noise(start.value, eps)
+    # Two steps closer than this round to the same point.
     min_step = float(trees.precision(params).eps) / jnp.maximum(relative_speed, tiny)
 
     def body(state: _SearchState) -> _SearchState:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from optax_ext._src.compat import reductions
 from optax_ext._src.compat.matmul import highest_precision
 from optax_ext._src.core import checks, recipes, trees
 from optax_ext._src.core.sharding import explicit_sharding
@@ -130,6 +131,12 @@ class LimitedMemory(NamedTuple):
 
 
 def _projection(ring: Array, x: Array) -> Array:
+    if reductions.has_one_pass(x):  # A matrix product would read `x` again for each row.
+        rows, sums = [ring[i] for i in range(len(ring))], []
+        for start in range(0, len(rows), reductions.MAX_TERMS):
+            group = rows[start : start + reductions.MAX_TERMS]
+            sums += reductions.reduce(lambda x, *group: [row * x for row in group], x, *group)
+        return jnp.stack(sums)
     # With explicit sharding, a matrix product would ask where its result belongs.
     if x.size < MIN_LARGE_LEAF or explicit_sharding(x):
         return (ring * x[None]).sum(axis=tuple(range(1, ring.ndim)))

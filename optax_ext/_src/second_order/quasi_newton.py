@@ -64,14 +64,14 @@ def next_pair(previous: Previous, params: PyTree, grad: PyTree) -> tuple[Curvatu
     """Returns the pair from `previous` to this iterate, and this iterate as the next `previous`."""
     eps = float(trees.precision(params).eps)
     s, y = trees.sub(params, previous.point), trees.sub(grad, previous.gradient)
-    # With abs(s * y) the two sums would share a product, which XLA then writes to memory.
-    curvature = trees.dot(s, y)
-    abs_curvature = trees.total(lambda s, y: abs(s) * abs(y), s, y)
+    # With abs(s * y) two sums would share a product, which XLA may then write to memory.
+    curvature, abs_curvature, distance = trees.totals(
+        lambda s, y: (s * y, abs(s) * abs(y), abs(s)), s, y
+    )
     # Σ|sᵢyᵢ| bounds the rounding, where ‖s‖‖y‖ would refuse badly scaled variables.
     usable = curvature > ROUNDINGS * eps * abs_curvature
     usable &= previous.started
-    # A sum is quicker than a max.
-    search_failed = previous.started & (trees.total(jnp.abs, s) == 0)
+    search_failed = previous.started & (distance == 0)
     factor = safe_rsqrt(jnp.where(usable, curvature, 0))
     s, y = trees.where(usable, trees.scale(factor, (s, y)), trees.zeros_like((s, y)))
     pair = CurvaturePair(s, y, factor, usable, usable & previous.restarted, search_failed)

@@ -118,16 +118,20 @@ def after_step(
 
     Without `grad_fn`, the parameters are not tested one by one.
     """
-    eps, step = float(precision.eps), trees.sub(new.params, old.params)
+    eps = float(precision.eps)
     fine = max(FINE_ROUNDINGS * eps, FINE_RTOL)
     coarse = max(COARSE_ROUNDINGS * eps, COARSE_RTOL)
     extent, min_value, min_residual, idle, num_steps, next_test = termination
     extent = jax.tree.map(extended, extent, old.params)
 
-    def relative(step: Array, x: Array, extent: Array) -> Array:
-        return jnp.abs(step) / (jnp.abs(x) + VANISHED / fine * extent + precision.tiny)
+    def terms(x: Array, old_x: Array, r: Array, old_r: Array, extent: Array) -> tuple[Array, ...]:
+        step = x - old_x
+        relative = abs(step) / (abs(x) + VANISHED / fine * extent + precision.tiny)
+        return relative, abs(r - old_r), abs(r * x), abs(step * old_r)
 
-    relative_step = trees.largest(relative, step, new.params, extent)
+    relative_step, change, max_gain, last_decrease = trees.totals(
+        terms, new.params, old.params, new.optimality, old.optimality, extent, num_maxima=2
+    )
     if failures is None:
         _, idle = stall.record(relative_step > ROUNDINGS * eps, new.residual, min_residual, idle)
         failed = jnp.array(False)
@@ -141,9 +145,8 @@ def after_step(
         gave_up = failed | stall.is_spent(idle, num_steps, MIN_IDLE_STEPS, STEPS_PER_IDLE_STEP)
         blocked = (failures > 0) | (idle >= BLOCKED_STEPS)
 
-    # For a convex objective this bounds what moving each parameter by its size could gain.
+    # For a convex objective `max_gain` bounds what moving each parameter by its size could gain.
     # Where it is small, less accuracy is needed. It says nothing where the minimum is 0.
-    max_gain = trees.total(lambda r, x: jnp.abs(r * x), new.optimality, new.params)
     level = max_gain <= eps**LEVEL_EXPONENT * jnp.abs(new.value)
     # A search that compares values cannot get closer than √eps.
     loose = jnp.where(blocked, ROUNDINGS * eps**0.5, coarse)
@@ -153,9 +156,8 @@ def after_step(
     due = gave_up
     if tol is None:
         # What is left to go, extrapolated from the last step, spares tests that would fail.
-        change = trees.largest(lambda a, b: jnp.abs(a - b), new.optimality, old.optimality)
         ahead = safe_divide(new.residual, change)
-        decrease = trees.total(lambda s, r: jnp.abs(s * r), step, old.optimality) * ahead**2
+        decrease = last_decrease * ahead**2
         close = relative_step * ahead <= jnp.where(level, coarse, fine)
         close |= level & (decrease <= coarse**2 * jnp.abs(new.value))
         close |= max_gain < UNDERFLOW_MARGIN * precision.tiny
