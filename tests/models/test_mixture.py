@@ -28,7 +28,13 @@ def start(x, kind):
 
 @pytest.mark.parametrize(
     ("kind", "rows", "width"),
-    [("full", 5000, 2), ("tied", 600, 2), ("diag", 600, 40), ("spherical", 600, 2)],
+    [
+        ("full", 5000, 5),
+        ("full", 2500, 17),  # Too wide for its products to be written out.
+        ("tied", 600, 2),
+        ("diag", 600, 40),
+        ("spherical", 600, 2),
+    ],
 )
 def test_matches_scikit_learn_from_the_same_start(kind, rows, width, x64):
     x, new = sample(rows, width), sample(7, width, seed=1)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_ext._src.compat import platforms
-from optax_ext._src.compat.xla_cpu import materialize
+from optax_ext._src.compat.xla_cpu import materialize, unless_transformed
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
@@ -26,6 +26,9 @@ CPU_MATRIX_BLOCK_ENTRIES = 2**17
 MAX_BATCH_ENTRIES = 2**26  # Of an accelerator's block, or of the blocks that run together.
 MIN_BLOCK_ROWS = 256
 MAX_UNROLLED_DIMENSIONS = 32  # A sum that is written out is twice as quick as a reduction.
+# A triangular product that is written out is three times as quick. At this width it adds half a
+# second of compiling, which grows with the square.
+MAX_UNROLLED_MATRIX = 16
 
 
 def covariance_shapes(k: int, d: int) -> dict[str, tuple[int, ...]]:
@@ -120,6 +123,31 @@ def squared_distances(x: Array, centres: Array, scales: Array | None = None) -> 
     return functools.reduce(jnp.add, terms)
 
 
+def _whitened_distances(x: Array, means: Array, whiteners: Array) -> Array:
+    """Returns `‖whitener (x − mean)‖²` for each component and each row of a block."""
+    return jnp.sum(matmul(whiteners, x[None] - means[:, :, None]) ** 2, axis=1)
+
+
+def _blockwise_distances(blocks: Array, means: Array, whiteners: Array) -> Array:
+    return lax.map(jax.checkpoint(lambda x: _whitened_distances(x, means, whiteners)), blocks)
+
+
+@jax.jit  # So that it is traced once.
+def _unrolled_distances(blocks: Array, means: Array, whiteners: Array) -> Array:
+    """Returns `_blockwise_distances`, with the triangular products written out."""
+    shape = len(blocks), len(means), blocks.shape[2]
+
+    def spread(entries: Array) -> Array:
+        return lax.broadcast_in_dim(entries, shape, (1,))
+
+    offsets, total = [], jnp.zeros(shape, blocks.dtype)
+    for i in range(means.shape[1]):
+        offsets.append(lax.broadcast_in_dim(blocks[:, i], shape, (0, 2)) - spread(means[:, i]))
+        terms = (spread(whiteners[:, i, j]) * offset for j, offset in enumerate(offsets))
+        total += functools.reduce(jnp.add, terms) ** 2
+    return total
+
+
 def e_step(mixture: Mixture, rows: BlockedData, kind: str) -> tuple[Array, Array]:
     """Returns the responsibilities, of shape (blocks, k, block rows), and the log-densities."""
     means = mixture.means
@@ -135,18 +163,24 @@ def e_step(mixture: Mixture, rows: BlockedData, kind: str) -> tuple[Array, Array
     log_normalizers = jnp.log(mixture.weights) + jnp.log(scales).sum(axis=1)
     log_normalizers -= width * math.log(2 * math.pi) / 2
 
-    def block_posterior(x: Array) -> tuple[Array, Array]:
-        if kind == "full":
-            mahalanobis = jnp.sum(matmul(whiteners, x[None] - means[:, :, None]) ** 2, axis=1)
-        elif kind == "tied":
-            mahalanobis = squared_distances(matmul(whiteners, x), matmul(means, whiteners.T))
-        else:
-            mahalanobis = squared_distances(x, means, scales)
+    def normalize(mahalanobis: Array) -> tuple[Array, Array]:
         log_joint = materialize(log_normalizers[:, None] - mahalanobis / 2)
         shift = lax.stop_gradient(log_joint.max(axis=0, keepdims=True))
         terms = jnp.exp(log_joint - shift)
         total = terms.sum(axis=0, keepdims=True)
         return terms / total, (shift + jnp.log(total))[0]
+
+    if kind == "full" and width <= MAX_UNROLLED_MATRIX and platforms.is_cpu():
+        # The derivatives of the long form would be slow to compile.
+        distances = unless_transformed(_unrolled_distances, _blockwise_distances)
+        return jax.vmap(normalize)(distances(rows.x, means, whiteners))
+
+    def block_posterior(x: Array) -> tuple[Array, Array]:
+        if kind == "full":
+            return normalize(_whitened_distances(x, means, whiteners))
+        if kind == "tied":
+            return normalize(squared_distances(matmul(whiteners, x), matmul(means, whiteners.T)))
+        return normalize(squared_distances(x, means, scales))
 
     together = max(MAX_BATCH_ENTRIES // (num_components * rows.x[0].size), 1)
     batch_size = None if kind in MATRIX_KINDS else min(together, len(rows.x))
