@@ -124,6 +124,7 @@ def test_runs_under_vmap_and_reports_bad_traced_data():
         ({"y": np.ones(4)}, "x has 3 rows"),
         ({"y": [1, np.nan, 2]}, "y has nan in row 1"),
         ({"x": [[1], [2], [np.inf]]}, "x has inf in row 2, which is not finite"),
+        ({"y": [np.inf, -np.inf, 2]}, "y has inf in row 0"),
         ({"x": [["a"], ["b"], ["c"]]}, "x must hold real numbers"),
         ({"weights": [1, 1, -1]}, "row 2 has -1"),
         ({"weights": [0, 0, 0]}, "all are 0"),
@@ -135,6 +136,11 @@ def test_runs_under_vmap_and_reports_bad_traced_data():
 def test_names_bad_input(changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         lstsq(**{"x": np.ones((3, 1)), "y": np.ones(3)} | changes)
+
+
+def test_finite_data_may_have_an_infinite_sum():
+    x = np.full((3, 1), 6e4, np.float16)
+    assert_close(lstsq(x, np.full(3, 3e4)).params, [0.5])
 
 
 @pytest.mark.slow

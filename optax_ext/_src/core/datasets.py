@@ -39,7 +39,9 @@ def finite(name: str, value: Any, *, keep_integers: bool = False, entry: str = "
     if is_traced(array):
         return array
     array = np.asarray(array)
-    if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+    with np.errstate(over="ignore", invalid="ignore"):  # A sum is the quickest pass.
+        is_finite = np.isfinite(array.sum()) or np.isfinite(array).all()
+    if not is_finite:
         if not array.ndim:
             raise ValueError(f"{name} is {array}, which is not finite.")
         index = np.argwhere(~np.isfinite(array))[0]

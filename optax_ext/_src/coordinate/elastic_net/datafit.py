@@ -77,7 +77,7 @@ class CentredRows(NamedTuple):
             rows, weights = block
             return matmul(weights * rows[:, -1], rows), matmul(weights, rows * rows)
 
-        moments, norms = self.blocks(with_y=True).total(products, gram.CPU_BLOCK_ROWS)
+        moments, norms = self.blocks(with_y=True).total(products, gram.CPU_BLOCK_ROWS_PER_VECTOR)
         return CovarianceUpdates(self.x[:0], moments[:-1], norms[-1], norms[:-1])
 
 

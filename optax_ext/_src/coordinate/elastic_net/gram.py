@@ -21,6 +21,7 @@ MAX_STRIPS = 6
 # So many of its rows are computed together. With fewer, the time is that of reading X.
 ROWS_PER_PASS = 64
 CPU_BLOCK_ROWS_PER_PASS = 1024
+CPU_BLOCK_ROWS_PER_VECTOR = 32  # A product with a vector is quickest on a block that stays cached.
 
 
 class WeightedRows(NamedTuple):
