@@ -65,6 +65,53 @@ def test_narrow_components_far_apart_keep_their_variances(distance, x64):
     )
 
 
+def many_groups(distance, spread=1.0):
+    """Six groups of 1,500 rows, enough for the M step to try raw moments."""
+    random = np.random.default_rng(0)
+    shapes = np.eye(3) + random.normal(size=(6, 3, 3)) / 4
+    shapes[:, :, 2] = shapes[:, :, 1] + spread * (shapes[:, :, 2] - shapes[:, :, 1])
+    centres = distance * np.vstack([np.eye(3), -np.eye(3)])
+    groups = random.normal(size=(6, 1500, 3)) @ shapes + centres[:, None]
+    return groups, Mixture(np.full(6, 1 / 6), centres, np.tile(np.eye(3), (6, 1, 1)))
+
+
+def test_many_weighted_components_take_scikit_learns_steps(x64):
+    groups, init = many_groups(3)
+    x, weights = groups.reshape(-1, 3), np.random.default_rng(1).integers(3, size=9000)
+    given = dict(zip(["weights_init", "means_init", "precisions_init"], init, strict=True))
+    with pytest.warns(match="did not converge"):
+        peer = GaussianMixture(6, tol=0, max_iter=8, **given).fit(x.repeat(weights, axis=0))
+    fit = gaussian_mixture(x, 6, weights=weights, init=init, tol=0.0, max_steps=8, reg_covar=1e-6)
+    assert_close(fit.params, Mixture(peer.weights_, peer.means_, peer.covariances_), 1e-11)
+
+
+# The last two start wide, so that the step itself must find that its moments cancelled.
+@pytest.mark.parametrize(
+    ("distance", "spread", "variance"),
+    [(20, 1, 1), (1e7, 1, 1), (1e7, 1, 1e11), (30, 1e-4, 1)],
+)
+def test_full_covariances_keep_their_narrowest_direction(distance, spread, variance, x64):
+    groups, init = many_groups(distance, spread)
+    init = init._replace(covariances=variance * init.covariances)
+    keywords = {"weights": np.ones(9000), "tol": 0.0, "max_steps": 1, "reg_covar": 0.0}
+    fit = gaussian_mixture(groups.reshape(-1, 3), 6, init=init, **keywords)
+    exact = np.linalg.eigvalsh([np.cov(group.T, bias=True) for group in groups])
+    np.testing.assert_allclose(np.linalg.eigvalsh(fit.params.covariances), exact, 1e-8, 5e-14)
+
+
+@pytest.mark.slow
+def test_many_components_converge_and_have_derivatives(x64):
+    x = many_groups(5)[0].reshape(-1, 3)
+
+    def trace(scale):
+        fit = gaussian_mixture(scale * x, 6, reg_covar=0.0, num_restarts=2)
+        return jnp.trace(fit.params.covariances.sum(axis=0)), fit.success
+
+    (value, success), derivative = jax.value_and_grad(trace, has_aux=True)(2.0)
+    assert success
+    assert_close(derivative, value)  # The value is quadratic in the scale.
+
+
 @pytest.mark.slow
 def test_integer_weights_are_repeated_rows(x64):
     x, weights = sample(), np.random.default_rng(0).integers(4, size=600)

@@ -11,6 +11,7 @@ from test_contract import CASES, Case, case_id
 
 import optax_ext as ox
 from optax_ext._src.compat import reductions
+from optax_ext._src.models.gaussian_mixture import maximization
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(40, 3)).astype(np.float32)
@@ -52,6 +53,13 @@ def _large():
     return ox.minimize(lambda x: jnp.cosh(x - centres).sum(), 0 * centres, ox.lbfgs()).params
 
 
+def _many_components():
+    centres = 5 * np.arange(maximization.MIN_SHARING_COMPONENTS, dtype=np.float32)[:, None, None]
+    noise = np.random.default_rng(1).normal(size=(len(centres), maximization.MIN_SHARING_ROWS, 2))
+    x = np.float32(centres + noise).reshape(-1, 2)
+    return models.gaussian_mixture(x, len(centres), tol=1e-4).value
+
+
 def _chain():
     optimizer = ox.interior_point(eq=lambda x: jnp.sin(x[1:]) - x[:-1] / 2, lower=-1.0)
     return ox.minimize(lambda x: jnp.sum((x - 0.5) ** 2), jnp.zeros(CHAIN), optimizer).params
@@ -71,6 +79,7 @@ RUNS = {
     "best_subset": lambda: models.best_subset(X, Y, 2).value,
     "curve_fit": lambda: models.curve_fit(lambda w, x: x @ w, jnp.zeros(3), X, Y).params,
     "gaussian_mixture": lambda: models.gaussian_mixture(X + 9 * LABELS[:, None], 2).value,
+    "gaussian_mixture-large": _many_components,
     "knapsack": lambda: models.knapsack(SIZES + SIZES % 7, SIZES, 100).value,
     "lasso": lambda: models.lasso(X, Y, 0.1).params.coef,
     "lasso-sparse": lambda: (

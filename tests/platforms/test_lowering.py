@@ -26,6 +26,7 @@ BRANCHES = {
     "drivers/solve.py": "knapsack",
     "drivers/sweep.py": "sweep",
     "linalg/small_matrices.py": "bfgs",
+    "models/gaussian_mixture/maximization.py": "gaussian_mixture-large",
     "models/gaussian_mixture/steps.py": "gaussian_mixture",
     "models/qp.py": "qp",
     "sparse/blocks.py": "learner-batches",

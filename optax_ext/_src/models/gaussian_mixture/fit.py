@@ -13,7 +13,7 @@ from optax_ext._src.core.status import Status
 from optax_ext._src.em import em
 from optax_ext._src.linalg.products import matmul
 from optax_ext._src.models.common import RunOptions, fail_if, init_field, map_params, stall_if
-from optax_ext._src.models.gaussian_mixture import kmeans, steps
+from optax_ext._src.models.gaussian_mixture import kmeans, maximization, steps
 from optax_ext._src.models.gaussian_mixture.steps import BlockedData, Mixture
 from optax_ext._src.termination.tolerances import MAX_RELATIVE_GAP
 from optax_ext._src.tracing import float64
@@ -141,14 +141,15 @@ def _fit(
         reg_covar = jnp.full(x.shape[1], reg_covar, dtype)
     # From the centre of the data, the means keep the digits that tell them apart.
     centre = lax.stop_gradient(matmul(weights / weights.sum(), x))[None]
-    rows = BlockedData.of(x - centre, weights, settings.components, kind)
+    rows = BlockedData.of(x - centre, weights, settings.components)
 
-    def e_step(mixture: Mixture) -> tuple[Array, Array]:
+    def e_step(mixture: Mixture) -> tuple[tuple[Array, Mixture], Array]:
         responsibilities, log_densities = steps.e_step(mixture, rows, kind)
-        return responsibilities, jnp.sum(rows.weights * log_densities)
+        return (responsibilities, mixture), jnp.sum(rows.weights * log_densities)
 
-    def m_step(responsibilities: Array) -> Mixture:
-        return steps.m_step(responsibilities, rows, kind, reg_covar)
+    def m_step(stats: tuple[Array, Mixture | None]) -> Mixture:
+        responsibilities, previous = stats
+        return maximization.m_step(responsibilities, rows, kind, reg_covar, previous)
 
     # `reg_covar` is in the M step alone, as in scikit-learn, so the likelihood may decrease.
     method = em.make_transformation(
@@ -159,7 +160,7 @@ def _fit(
     )
 
     def definite_in_float32(mixture: Mixture) -> Mixture:
-        return steps.make_definite(mixture, kind, float(jnp.finfo(jnp.float32).eps))
+        return maximization.make_definite(mixture, kind, float(jnp.finfo(jnp.float32).eps))
 
     def run(start: Mixture) -> Solution:
         state = options.state_or(method.init(start))
@@ -172,7 +173,7 @@ def _fit(
         responsibilities = kmeans.initial_responsibilities(
             lax.stop_gradient(rows), settings.components, key
         )
-        return run(m_step(responsibilities))
+        return run(m_step((responsibilities, None)))
 
     if init is None:
         restarts = lax.map(from_key, jax.random.split(key, settings.num_restarts))

@@ -1,8 +1,7 @@
-"""The E and M steps of a Gaussian mixture, in log space and in blocks of rows."""
+"""A Gaussian mixture and its E step, in log space and in blocks of rows."""
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +13,12 @@ from optax_ext._src.compat import platforms
 from optax_ext._src.compat.xla_cpu import materialize, unless_transformed
 from optax_ext._src.core import checks, datasets
 from optax_ext._src.linalg.products import matmul
-from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
 
 KINDS = "full", "tied", "diag", "spherical"
 MATRIX_KINDS = "full", "tied"
 # These are our own (bench/sklearn_models.py).
-# The entries of a block's offsets from all the means. On a CPU they then stay in the cache, or for
-# a matrix, make products that are large enough to share among the cores.
+# The entries of a block's offsets from all the means. On a CPU they then stay in the cache.
 CPU_BLOCK_ENTRIES = 2**15
-CPU_MATRIX_BLOCK_ENTRIES = 2**17
 MAX_BATCH_ENTRIES = 2**26  # Of an accelerator's block, or of the blocks that run together.
 MIN_BLOCK_ROWS = 256
 MAX_UNROLLED_DIMENSIONS = 32  # A sum that is written out is twice as quick as a reduction.
@@ -87,7 +83,7 @@ def _posterior(mixture: Mixture, x: Any, covariance: str | None) -> tuple[Array,
 
 
 def posterior(mixture: Mixture, x: Array, kind: str, dtype: np.dtype) -> tuple[Array, Array]:
-    rows = BlockedData.of(x.astype(dtype), jnp.ones(len(x), dtype), len(mixture.weights), kind)
+    rows = BlockedData.of(x.astype(dtype), jnp.ones(len(x), dtype), len(mixture.weights))
     mixture = Mixture(*(part.astype(dtype) for part in mixture))
     return unblocked(*e_step(mixture, rows, kind), len(x))
 
@@ -104,9 +100,8 @@ class BlockedData(NamedTuple):
     weights: Array  # (blocks, rows of a block). Those of the padding are 0.
 
     @classmethod
-    def of(cls, x: Array, weights: Array, num_components: int, kind: str) -> "BlockedData":
-        max_entries = CPU_MATRIX_BLOCK_ENTRIES if kind == "full" else CPU_BLOCK_ENTRIES
-        max_entries = max_entries if platforms.is_cpu() else MAX_BATCH_ENTRIES
+    def of(cls, x: Array, weights: Array, num_components: int) -> "BlockedData":
+        max_entries = CPU_BLOCK_ENTRIES if platforms.is_cpu() else MAX_BATCH_ENTRIES
         max_rows = max(max_entries // (num_components * x.shape[1]), MIN_BLOCK_ROWS)
         size = min(1 << (max_rows.bit_length() - 1), len(x))
         padding = -len(x) % size
@@ -185,74 +180,6 @@ def e_step(mixture: Mixture, rows: BlockedData, kind: str) -> tuple[Array, Array
     together = max(MAX_BATCH_ENTRIES // (num_components * rows.x[0].size), 1)
     batch_size = None if kind in MATRIX_KINDS else min(together, len(rows.x))
     return lax.map(jax.checkpoint(block_posterior), rows.x, batch_size=batch_size)
-
-
-def m_step(responsibilities: Array, rows: BlockedData, kind: str, reg_covar: Array) -> Mixture:
-    """Returns the next mixture. Means come first, as a variance from raw moments may cancel."""
-    weighted = responsibilities * rows.weights[:, None]
-    width = rows.x.shape[1]
-    eps = float(jnp.finfo(responsibilities.dtype).eps)
-    # A component without rows stays finite.
-    counts = weighted.sum(axis=(0, 2)) + eps**2 * rows.weights.sum()
-    means = matmul(weighted, rows.by_rows).sum(axis=0) / counts[:, None]
-
-    def scatter(x: Array, responsibilities: Array, weights: Array) -> Array:
-        if kind == "tied":  # About each row's expected mean. The rest is added below.
-            offsets = x - matmul(means.T, responsibilities)
-            return matmul(offsets * weights[None], offsets.T)
-        offsets = x[None] - means[:, :, None]
-        responsibilities = responsibilities * weights[None]
-        if kind == "full":
-            return matmul(offsets * responsibilities[:, None], offsets.mT)
-        return matmul(offsets**2, responsibilities[:, :, None])[..., 0]
-
-    def add_block(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
-        return total + scatter(*block), None
-
-    shape = covariance_shapes(*means.shape)["diag" if kind == "spherical" else kind]
-    zeros = jnp.zeros(shape, means.dtype)
-
-    def about_means() -> Array:
-        blocks = rows.x, responsibilities, rows.weights
-        return lax.scan(jax.checkpoint(add_block), zeros, blocks)[0]
-
-    weights = counts / counts.sum()
-    if kind not in MATRIX_KINDS:
-        total = _from_moments(weighted, rows, counts, means, about_means)
-        variances = total / counts[:, None] + reg_covar[None]
-        return Mixture(weights, means, variances if kind == "diag" else variances.mean(axis=1))
-    total = about_means()
-    if kind == "tied":
-        mean_differences = (means[:, None] - means[None]).reshape(-1, width)
-        overlaps = matmul(weighted, responsibilities.mT).sum(axis=0).reshape(1, -1)
-        total += matmul(mean_differences.T * overlaps, mean_differences) / 2
-    covariances = total / (counts.sum() if kind == "tied" else counts[:, None, None])
-    symmetric = (covariances + covariances.mT) / 2
-    regularized = symmetric + jnp.broadcast_to(jnp.diag(reg_covar), symmetric.shape)
-    return make_definite(Mixture(weights, means, regularized), kind, eps)
-
-
-def _from_moments(
-    weighted: Array, rows: BlockedData, counts: Array, means: Array, otherwise: Callable[[], Array]
-) -> Array:
-    """Returns the sums of squares about the means, by one product unless that would lose digits."""
-    if means.dtype != np.float64:  # Float32 has none to spare.
-        return otherwise()
-    squares = matmul(weighted, rows.by_rows**2).sum(axis=0)
-    total = squares - counts[:, None] * means**2
-    eps = float(jnp.finfo(total.dtype).eps)
-    is_accurate = jnp.all(eps * squares <= eps**FUNCTION_PRECISION * total)
-    return lax.cond(is_accurate, lambda: total, otherwise)
-
-
-def make_definite(mixture: Mixture, kind: str, eps: float) -> Mixture:
-    """Raises each variance by its rounding error, so that collinear rows have a Cholesky factor."""
-    if kind not in MATRIX_KINDS:
-        return mixture
-    covariances, width = mixture.covariances, mixture.means.shape[1]
-    eye = jnp.broadcast_to(jnp.eye(width, dtype=covariances.dtype), covariances.shape)
-    jitter = ROUNDINGS * width**0.5 * eps * eye * covariances
-    return mixture._replace(covariances=covariances + jitter)
 
 
 def typical_sizes(mixture: Mixture, kind: str) -> Mixture:
