@@ -28,7 +28,7 @@ from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
 MIN_SHARING_COMPONENTS = 5
 MAX_COLUMNS_PER_COMPONENT = 4
 MIN_SHARING_ROWS = 2**13  # Fewer do not repay a quarter of a second of compiling.
-PANEL_WIDTH = 4  # Eigen's product takes so many columns at a time, and the rest one by one.
+PANEL_WIDTH = 4  # XLA's product takes so many columns at a time, and the rest one by one.
 # Raw moments are accurate enough if a variance is at least this fraction of its mean square.
 MIN_VARIANCE_FRACTION = float(np.finfo(np.float64).eps) ** (1 - FUNCTION_PRECISION)
 
