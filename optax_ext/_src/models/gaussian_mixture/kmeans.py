@@ -25,10 +25,8 @@ def initial_responsibilities(rows: BlockedData, num_clusters: int, key: Array) -
         # Centres that coincide share their rows, so none starts empty.
         responsibilities = nearest.astype(distances.dtype)
         responsibilities /= responsibilities.sum(axis=1, keepdims=True)
-        weighted = responsibilities * rows.weights[:, None]
-        sizes = weighted.sum(axis=(0, 2))[:, None]
-        means = matmul(weighted, rows.by_rows).sum(axis=0) / sizes
-        return jnp.where(sizes > 0, means, centres), responsibilities
+        sizes, sums = rows.totals(responsibilities)
+        return jnp.where(sizes[:, None] > 0, sums / sizes[:, None], centres), responsibilities
 
     responsibilities = jnp.zeros_like(rows.x, shape=(len(rows.x), num_clusters, rows.x.shape[2]))
     centres = _kmeans_plus_plus(rows, num_clusters, key)

@@ -67,9 +67,9 @@ def _min_count(rows: BlockedData) -> Array:
 
 
 def _estimate(responsibilities: Array, rows: BlockedData, kind: str) -> _Estimate:
-    weighted = responsibilities * rows.weights[:, None]
-    counts = weighted.sum(axis=(0, 2)) + _min_count(rows)
-    means = matmul(weighted, rows.by_rows).sum(axis=0) / counts[:, None]
+    counts, sums = rows.totals(responsibilities)
+    counts += _min_count(rows)
+    means = sums / counts[:, None]
 
     def scatter(x: Array, responsibilities: Array, weights: Array) -> Array:
         if kind == "tied":  # About each row's expected mean. The rest is added below.
@@ -88,12 +88,13 @@ def _estimate(responsibilities: Array, rows: BlockedData, kind: str) -> _Estimat
         return _Estimate(counts, means, about_means() / counts[:, None, None])
     if kind == "tied":
         mean_differences = (means[:, None] - means[None]).reshape(-1, means.shape[1])
+        weighted = responsibilities * rows.weights[:, None]
         overlaps = matmul(weighted, responsibilities.mT).sum(axis=0).reshape(1, -1)
         total = about_means() + matmul(mean_differences.T * overlaps, mean_differences) / 2
         return _Estimate(counts, means, total / counts.sum())
     if means.dtype != np.float64:  # Float32 has no digits to spare.
         return _Estimate(counts, means, about_means() / counts[:, None])
-    squares = matmul(weighted, rows.by_rows**2).sum(axis=0)
+    squares = matmul(responsibilities, rows.weighted * rows.x.mT).sum(axis=0)
     total = squares - counts[:, None] * means**2
     total = lax.cond(jnp.all(MIN_VARIANCE_FRACTION * squares <= total), lambda: total, about_means)
     return _Estimate(counts, means, total / counts[:, None])

@@ -96,7 +96,7 @@ def unblocked(responsibilities: Array, log_densities: Array, num_rows: int) -> t
 
 class BlockedData(NamedTuple):
     x: Array  # (blocks, d, rows of a block), so that the innermost axis is long.
-    by_rows: Array  # (blocks, rows of a block, d), for sums over the rows.
+    weighted: Array  # (blocks, rows of a block, d): the rows times their weights, for their sums.
     weights: Array  # (blocks, rows of a block). Those of the padding are 0.
 
     @classmethod
@@ -106,7 +106,13 @@ class BlockedData(NamedTuple):
         size = min(1 << (max_rows.bit_length() - 1), len(x))
         padding = -len(x) % size
         blocks = jnp.pad(x, ((0, padding), (0, 0))).reshape(-1, size, x.shape[1])
-        return cls(blocks.mT, blocks, jnp.pad(weights, (0, padding)).reshape(-1, size))
+        weights = jnp.pad(weights, (0, padding)).reshape(-1, size)
+        return cls(blocks.mT, blocks * weights[:, :, None], weights)
+
+    def totals(self, responsibilities: Array) -> tuple[Array, Array]:
+        """Returns each component's weight, and its weighted sum of the rows."""
+        counts = jnp.sum(responsibilities * self.weights[:, None], axis=(0, 2))
+        return counts, matmul(responsibilities, self.weighted).sum(axis=0)
 
 
 def squared_distances(x: Array, centres: Array, scales: Array | None = None) -> Array:
