@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_ext._src.linalg.products import matmul
 from optax_ext._src.models.gaussian_mixture.steps import BlockedData, squared_distances
 
 # These are our own (bench/sklearn_models.py).
