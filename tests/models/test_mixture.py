@@ -113,6 +113,21 @@ def test_many_components_converge_and_have_derivatives(x64):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [7, 20, 28])
+def test_a_regularised_fit_that_attracts_its_neighbours_is_no_saddle(seed):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(300, 2)) + 2 * random.normal(size=(3, 2))[random.integers(3, size=300)]
+    fit = gaussian_mixture(x, 4, reg_covar=0.05)
+    assert fit.success
+    weights, means, covariances = (np.asarray(part, float) for part in fit.params)
+    moved = weights / weights.sum(), means + random.normal(size=(4, 2)) / 100
+    given = dict(zip(["weights_init", "means_init"], moved, strict=True))
+    given["precisions_init"] = np.linalg.inv(covariances)
+    peer = GaussianMixture(4, reg_covar=0.05, tol=1e-15, max_iter=10**5, **given).fit(x)
+    assert_close(fit.params, Mixture(peer.weights_, peer.means_, peer.covariances_), 1e-5)
+
+
+@pytest.mark.slow
 def test_integer_weights_are_repeated_rows(x64):
     x, weights = sample(), np.random.default_rng(0).integers(4, size=600)
     keywords = {"init": start(x, "full"), "history": "params", "max_steps": 400}

@@ -216,7 +216,12 @@ def _refine(
             return trees.where(is_finite, found, carry[0]), jnp.where(is_finite, carry[1] + 1, last)
 
         last = jnp.asarray(max_steps, jnp.int32)
-        point = lax.while_loop(not_done, step, (point, jnp.int32(0)))[0]
+        point, count = lax.while_loop(not_done, step, (point, jnp.int32(0)))
+        # A regularised map can lose value, so a higher point nearby may only lead back here.
+        has_returned = jnp.abs((point.x - state.point.x) / sizes).max() <= MAX_RELATIVE_GAP
+        has_returned &= (count < last) & (point.value < (saddle_value + state.point.value) / 2)
+        is_saddle &= ~has_returned
+        point = trees.where(is_saddle, point, state.point)
         stall = StallCounter.init(x)._replace(num_steps=state.stall.num_steps)
         is_exhausted = stall.num_steps >= MAX_STEPS
         status = first_status((~is_saddle, Status.CONVERGED), (is_exhausted, Status.STALLED))
