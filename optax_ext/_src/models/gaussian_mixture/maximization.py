@@ -16,11 +16,7 @@ from jax import Array, lax
 from optax_ext._src.compat import platforms
 from optax_ext._src.compat.xla_cpu import unless_transformed
 from optax_ext._src.linalg.products import matmul
-from optax_ext._src.models.gaussian_mixture.steps import (
-    MATRIX_KINDS,
-    BlockedData,
-    Mixture,
-)
+from optax_ext._src.models.gaussian_mixture.steps import MATRIX_KINDS, BlockedData, Mixture
 from optax_ext._src.termination.tolerances import FUNCTION_PRECISION, ROUNDINGS
 
 # Our own (bench/sklearn_models.py). The components share the products of pairs of columns, which
@@ -44,7 +40,7 @@ def m_step(
     rows: BlockedData,
     kind: str,
     reg_covar: Array,
-    previous: Mixture | None = None,
+    previous: Mixture | None,
 ) -> Mixture:
     """Returns the next mixture. The `previous` one tells whether raw moments are worth trying."""
     if kind == "full" and previous is not None and _shares_products(rows, previous):
